@@ -1,0 +1,187 @@
+"""All inline PTX, and the operations that Triton's interpreter needs written another way."""
+
+import time
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """Returns when the previous kernel of the stream has ended and its stores are visible."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def release_next_kernel() -> None:
+    """Lets the next kernel of the stream start, and run up to its own wait."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def follow_previous_kernel() -> None:
+    """Wait, then release. So a kernel may read early what was written two kernels before it."""
+    wait_for_previous_kernel()
+    release_next_kernel()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Start moving `size` bytes (a positive multiple of 16) from each pointer into L2. Hopper."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred live; setp.gt.s32 live, $2, 0;
+        @live cp.async.bulk.prefetch.L2.global [$1], $2; } // $0""",
+        "=r,l,r",
+        [pointer, size],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def store_release(pointer: tl.tensor, value: tl.tensor) -> None:
+    """Store int64 words. Whoever acquires one, on any GPU, sees this thread's earlier stores."""
+    if INTERPRETED:
+        tl.atomic_xchg(pointer, value, sem="release", scope="sys")
+    else:
+        tl.inline_asm_elementwise(
+            "st.release.sys.global.b64 [$1], $2; // $0",
+            "=r,l,l,~{memory}",
+            [pointer, value],
+            tl.int32,
+            False,
+            1,
+        )
+
+
+@triton.jit
+def load_acquire(pointer: tl.tensor) -> tl.tensor:
+    """Load int64 words that `store_release` wrote."""
+    if INTERPRETED:
+        return tl.atomic_add(pointer, 0, sem="acquire", scope="sys")
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.acquire.sys.global.b64 $0, [$1];", "=l,l,~{memory}", [pointer], tl.int64, False, 1
+        )
+
+
+@triton.jit
+def nanoseconds() -> tl.tensor:
+    if INTERPRETED:
+        return tl.full((), _host_clock(), tl.int64)
+    else:
+        return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+
+
+@triton.constexpr_function
+def _host_clock() -> int:
+    return time.monotonic_ns()
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to `dtype`, ties to even. The interpreter's own cast to bf16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return value.to(dtype)
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To float32. The interpreter's own cast from bf16 is slow and mishandles subnormals."""
+    if INTERPRETED and value.dtype == tl.bfloat16:
+        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        return bits.to(tl.float32, bitcast=True)
+    else:
+        return value.to(tl.float32)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b on tensor cores. The interpreter multiplies the bits of bf16 as integers."""
+    if INTERPRETED:
+        return tl.dot(widen(a), widen(b), total)
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The rounded quotient, in three instructions a value when many share one divisor."""
+    if INTERPRETED:  # its fma rounds twice
+        return value / divisor
+    else:
+        inverse = tl.div_rn(1.0, divisor)
+        estimate = value * inverse
+        return tl.fma(tl.fma(-estimate, divisor, value), inverse, estimate)
+
+
+@triton.jit
+def quick_divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The quotient to 2 ulp, for a divisor of 1 or more."""
+    if INTERPRETED:
+        return value / divisor
+    else:
+        return value * tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1
+        )
+
+
+@triton.jit
+def spread_bytes(pair: tl.tensor) -> tl.tensor:
+    """int16 0xAABB to int32 0x00AA00BB."""
+    if INTERPRETED:
+        wide = pair.to(tl.int32)
+        return (wide & 0xFF) | (wide & 0xFF00) << 8
+    else:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $2, 0, 0x4140; prmt.b32 $1, $2, 0, 0x4342;",
+            "=&r,=r,r",
+            [pair],
+            tl.int32,
+            True,
+            2,
+        )
+
+
+@triton.jit
+def halves(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high bf16 of an int32."""
+    if INTERPRETED:
+        low, high = word.to(tl.int16), (word >> 16).to(tl.int16)
+        return low.to(tl.bfloat16, bitcast=True), high.to(tl.bfloat16, bitcast=True)
+    else:
+        return tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [word], (tl.bfloat16, tl.bfloat16), True, 1
+        )
+
+
+@triton.jit
+def scale_pair(word: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Both bf16 of an int32 times a bf16 factor, on a new last axis."""
+    if INTERPRETED:
+        low, high = halves(word)
+        scaled = tl.join(widen(low) * widen(factor), widen(high) * widen(factor))
+        return narrow(scaled, tl.bfloat16)
+    else:
+        low, high = tl.inline_asm_elementwise(
+            """{ .reg .b32 both, zero; mov.b32 both, {$3, $3}; mov.b32 zero, 0x80008000;
+            fma.rn.bf16x2 both, $2, both, zero; mov.b32 {$0, $1}, both; }""",
+            "=h,=h,r,h",
+            [word, factor],
+            (tl.bfloat16, tl.bfloat16),
+            True,
+            1,
+        )
+        return tl.join(low, high)

@@ -1,0 +1,36 @@
+"""Kernels run on the GPU where there is one, and in Triton's interpreter elsewhere."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Streams that stand for ranks wait for each other, so each needs a hardware queue of its own.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and torch.cuda.is_available():
+        pytest.skip("runs only without a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where Triton kernels run."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
