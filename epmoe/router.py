@@ -1,0 +1,288 @@
+"""The router: from tokens to logits, and from logits to experts and their weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from epmoe.kernels import cpu_routing, routing
+from epmoe.kernels.launch import is_compiling
+from epmoe.kernels.logits import project
+
+RoutingFunction = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_SIGMOID: dict[str, Any] = {"scoring_func": "sigmoid"}
+_RAW: dict[str, Any] = {"renormalize": False}
+
+# The names of vLLM's and FlashInfer's RoutingMethodType, whose numbers disagree.
+METHODS: dict[str, dict[str, Any]] = {
+    "Default": _RAW,
+    "Renormalize": {},
+    "DeepSeekV3": _SIGMOID,
+    "Llama4": {**_SIGMOID, **_RAW, "apply_router_weight_on_input": True},
+    "RenormalizeNaive": {},
+    "TopK": {"scoring_func": "identity", **_RAW},
+    "SigmoidRenorm": _SIGMOID,
+    "MiniMax2": _SIGMOID,
+    "Sigmoid": {**_SIGMOID, **_RAW},
+    "TopKSigmoid": {**_SIGMOID, **_RAW},
+    "LogitBiasSigmoidRenorm": {**_SIGMOID, "select_on_logits": True},
+    "LogitBiasSigmoid": {**_SIGMOID, **_RAW, "select_on_logits": True},
+    "DeepseekV4": {"scoring_func": "sqrtsoftplus"},
+}
+
+
+class Router(torch.nn.Module):
+    """Chooses K of E experts for each of T tokens. The default is softmax, renormalized.
+
+    Args:
+        weight: [E, H]. Without one, the caller supplies the logits.
+        bias: [E], added to the logits, so it changes the weights too.
+        logit_scale: multiplies `x @ weight.T`, before `bias` is added.
+        scoring_func: "softmax", "sigmoid", "sqrtsoftplus" or "identity".
+        renormalize: divide the chosen scores by their sum plus `epsilon`.
+        num_expert_group, topk_group: choose only from the best `topk_group` of this many equal
+            runs of experts. A group counts for its two best biased scores, or without a selection
+            bias for its best score.
+        e_score_correction_bias: [E], added to the scores for choosing, and never to a weight.
+        select_on_logits: add that bias to the logits instead of the scores.
+        routed_scaling_factor: multiplies the weights, last.
+        apply_router_weight_on_input: tells the layer to weight an expert's input, not its output.
+        custom_routing_function: replaces scoring and choosing. Gets the keywords `hidden_states`,
+            `gating_output`, `topk` and `renormalize`, and returns (weights, ids).
+    """
+
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    e_score_correction_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        weight: torch.Tensor | None = None,
+        *,
+        bias: torch.Tensor | None = None,
+        logit_scale: float = 1.0,
+        scoring_func: str = "softmax",
+        renormalize: bool = True,
+        epsilon: float = 1e-20,
+        num_expert_group: int | None = None,
+        topk_group: int | None = None,
+        e_score_correction_bias: torch.Tensor | None = None,
+        select_on_logits: bool = False,
+        routed_scaling_factor: float = 1.0,
+        apply_router_weight_on_input: bool = False,
+        custom_routing_function: RoutingFunction | None = None,
+    ) -> None:
+        super().__init__()
+        if scoring_func not in routing.SCORINGS:
+            valid = ", ".join(routing.SCORINGS)
+            raise ValueError(f"unknown scoring_func {scoring_func!r}; use one of {valid}")
+        if e_score_correction_bias is not None:
+            e_score_correction_bias = e_score_correction_bias.float()
+        tensors = dict(weight=weight, bias=bias, e_score_correction_bias=e_score_correction_bias)
+        for name, tensor in tensors.items():
+            self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
+        self.logit_scale = float(logit_scale)
+        self.scoring_func = scoring_func
+        self.renormalize = bool(renormalize)
+        self.epsilon = float(epsilon)
+        self.num_expert_group = num_expert_group
+        self.topk_group = topk_group
+        self.select_on_logits = select_on_logits
+        self.routed_scaling_factor = float(routed_scaling_factor)
+        self.apply_router_weight_on_input = apply_router_weight_on_input
+        self.custom_routing_function = custom_routing_function
+
+    @classmethod
+    def named(cls, method: str, weight: torch.Tensor | None = None, **arguments: Any) -> Self:
+        """One of `METHODS`. The model's groups, selection bias and factor go in `arguments`."""
+        if method not in METHODS:
+            raise ValueError(f"unknown routing method {method!r}; use one of {', '.join(METHODS)}")
+        return cls(weight, **{**METHODS[method], **arguments})
+
+    @property
+    def rule(self) -> routing.Rule:
+        """The hashable part of `select`'s configuration."""
+        return routing.Rule(
+            scoring=self.scoring_func,
+            renormalize=self.renormalize,
+            groups=self.num_expert_group or 1,
+            kept_groups=self.topk_group or 1,
+            select_on_logits=self.select_on_logits,
+            factor=self.routed_scaling_factor,
+            epsilon=self.epsilon,
+        )
+
+    def validate(self, num_experts: int, top_k: int, hidden: int) -> None:
+        """Raise ValueError unless this router fits a layer of these sizes."""
+        self._check_selection(num_experts, top_k)
+        if self.weight is not None:
+            self._check_projection(num_experts, hidden)
+        elif self.bias is not None or self.logit_scale != 1:
+            unused = f"logit_scale={self.logit_scale}" if self.bias is None else "bias"
+            raise ValueError(
+                f"the router has {unused} but no weight; pass a weight, or apply it to your logits"
+            )
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """x [T, H] -> float32 [T, E]. On a GPU a token's bits do not depend on the batch."""
+        if self.weight is None:
+            raise ValueError("the router has no weight; give it one, or pass logits or ids")
+        _check_rows("x", x, self.weight, self.bias)
+        self._check_projection(len(self.weight), x.shape[1])
+        run = project if x.is_cuda else cpu_routing.project
+        return run(x.detach(), self.weight, self.bias, self.logit_scale)
+
+    def select(
+        self, logits: torch.Tensor, top_k: int, x: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Logits [T, E] -> float32 weights and int32 ids [T, K]. Only a custom function gets x."""
+        _check_rows("logits", logits, self.e_score_correction_bias)
+        self._check_selection(logits.shape[1], top_k)
+        if self.custom_routing_function is not None:
+            return self._select_with(self.custom_routing_function, logits, top_k, x)
+        run = routing.select if logits.is_cuda else cpu_routing.select
+        return run(logits.detach(), top_k, self.rule, self.e_score_correction_bias)
+
+    def _select_with(
+        self, function: RoutingFunction, logits: torch.Tensor, top_k: int, x: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = (len(logits), top_k)
+        if is_compiling():  # the logits were never computed
+            weights, ids = logits.new_zeros(shape), logits.new_zeros(shape, dtype=torch.int32)
+        else:
+            weights, ids = function(
+                hidden_states=x, gating_output=logits, topk=top_k, renormalize=self.renormalize
+            )
+        if weights.shape != shape or ids.shape != shape or ids.is_floating_point():
+            raise ValueError(
+                f"custom_routing_function returned {weights.dtype} {list(weights.shape)} and "
+                f"{ids.dtype} {list(ids.shape)}; return weights, then integer ids, of {list(shape)}"
+            )
+        if ids.dtype != torch.int32:  # an id out of range must not wrap into range
+            ids = ids.long().clamp(-(2**31), 2**31 - 1).int()
+        return (weights.float() * self.routed_scaling_factor).contiguous(), ids.contiguous()
+
+    def _check_projection(self, experts: int, hidden: int) -> None:
+        _check_tensor("weight", self.weight, E=experts, H=hidden)
+        _check_tensor("bias", self.bias, E=experts)
+
+    def _check_selection(self, experts: int, top_k: int) -> None:
+        _check_range("num_experts", experts, routing.MAX_EXPERTS)
+        _check_range("top_k", top_k, min(experts, routing.MAX_TOP_K))
+        _check_tensor("e_score_correction_bias", self.e_score_correction_bias, E=experts)
+        for name in ("logit_scale", "epsilon", "routed_scaling_factor"):
+            if not math.isfinite(getattr(self, name)):
+                raise ValueError(f"{name} is {getattr(self, name)}; use a finite number")
+
+        rule, biased = self.rule, self.e_score_correction_bias is not None
+        if rule.groups > 1 and not self.topk_group:
+            raise ValueError(f"num_expert_group is {rule.groups} but topk_group is unset; set it")
+        _check_range("num_expert_group", rule.groups, routing.MAX_GROUPS)
+        _check_range("topk_group", rule.kept_groups, rule.groups)
+        size, rest = divmod(experts, rule.groups)
+        if rest:
+            raise ValueError(f"num_expert_group is {rule.groups}; use a divisor of {experts}")
+        if rule.kept_groups * size < top_k:
+            raise ValueError(
+                f"top_k is {top_k} but the kept groups hold {rule.kept_groups * size} experts; "
+                "raise topk_group"
+            )
+        if biased and size == 1 and rule.kept_groups < rule.groups:
+            raise ValueError(
+                f"num_expert_group={rule.groups} leaves one expert in a group, but with a "
+                "selection bias a group counts for its best two; use fewer groups"
+            )
+        if self.custom_routing_function is not None and (biased or rule.groups > 1):
+            raise ValueError(
+                "custom_routing_function would ignore e_score_correction_bias and "
+                "num_expert_group; apply them inside it, and leave them unset"
+            )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Casting a model must not round the selection bias: 16 bits choose other experts."""
+        before = self.e_score_correction_bias
+        super()._apply(fn, recurse)
+        after = self.e_score_correction_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.e_score_correction_bias = before.to(after.device)
+        return self
+
+
+def _check_range(name: str, value: int, limit: int) -> None:
+    if not 1 <= value <= limit:
+        raise ValueError(f"{name} is {value}; use 1 to {limit}")
+
+
+def _check_tensor(name: str, tensor: torch.Tensor | None, **sizes: int) -> None:
+    if tensor is not None and (tensor.shape != (*sizes.values(),) or tensor.dtype not in _FLOATS):
+        raise ValueError(
+            f"the router's {name} is {tensor.dtype} {list(tensor.shape)}; pass bf16, fp16 or fp32 "
+            f"of [{', '.join(sizes)}] = {list(sizes.values())}"
+        )
+
+
+def _check_rows(name: str, rows: torch.Tensor, *buffers: torch.Tensor | None) -> None:
+    if rows.ndim != 2 or rows.dtype not in _FLOATS:
+        raise ValueError(
+            f"got {name} of {rows.dtype} {list(rows.shape)}; pass bf16, fp16 or fp32, a row a token"
+        )
+    for buffer in buffers:
+        if buffer is not None and buffer.device != rows.device:
+            raise ValueError(
+                f"got {name} on {rows.device} but the router is on {buffer.device}; use router.to()"
+            )
+
+
+def select_experts(
+    hidden_states: torch.Tensor,
+    router_logits: torch.Tensor,
+    top_k: int,
+    use_grouped_topk: bool,
+    renormalize: bool,
+    topk_group: int | None = None,
+    num_expert_group: int | None = None,
+    custom_routing_function: RoutingFunction | None = None,
+    scoring_func: str = "softmax",
+    routed_scaling_factor: float = 1.0,
+    e_score_correction_bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM's function of this name. The bias and the factor count with or without groups."""
+    router = Router(
+        scoring_func=scoring_func,
+        renormalize=renormalize,
+        num_expert_group=num_expert_group if use_grouped_topk else None,
+        topk_group=topk_group if use_grouped_topk else None,
+        e_score_correction_bias=e_score_correction_bias,
+        routed_scaling_factor=routed_scaling_factor,
+        custom_routing_function=custom_routing_function,
+    )
+    return router.select(router_logits, top_k, hidden_states)
+
+
+def grouped_topk(
+    hidden_states: torch.Tensor,
+    gating_output: torch.Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int = 0,
+    topk_group: int = 0,
+    scoring_func: str = "softmax",
+    routed_scaling_factor: float = 1.0,
+    e_score_correction_bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM's function of this name. Zero groups means no grouping."""
+    return select_experts(
+        hidden_states,
+        gating_output,
+        topk,
+        use_grouped_topk=True,
+        renormalize=renormalize,
+        topk_group=topk_group,
+        num_expert_group=num_expert_group,
+        scoring_func=scoring_func,
+        routed_scaling_factor=routed_scaling_factor,
+        e_score_correction_bias=e_score_correction_bias,
+    )
