@@ -1,0 +1,147 @@
+"""The files of a checkpoint, in a folder or on the hub, and the tensors in them."""
+
+import json
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from safetensors import SafetensorError, safe_open
+
+CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+Shape = tuple[int, ...]
+
+
+class MissingFileError(ValueError):
+    """The checkpoint has no file of that name."""
+
+
+class Files:
+    """A local folder, or one commit of a hub repository whose files arrive on first use."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(model)
+        folder = Path(os.path.expanduser(model))
+        self._folder = folder if folder.is_dir() else None
+        self._commit: str | None = None
+        if self._folder is None:
+            if not isinstance(model, str) or folder.exists():
+                raise ValueError(f"{self.name} is not a folder; pass the one that holds {CONFIG}")
+            # The cache names a snapshot after its commit. Staying on that commit keeps a push
+            # to the repository from mixing two versions.
+            self._commit = self.path(CONFIG).parent.name
+
+    def path(self, file: str) -> Path:
+        if self._folder is not None:
+            if not os.path.isfile(self._folder / file):
+                raise MissingFileError(f"{self.name} has no file {file}; download it again")
+            return self._folder / file
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self._commit))
+        except (EntryNotFoundError, HFValidationError, OSError) as error:
+            kind = MissingFileError if isinstance(error, EntryNotFoundError) else ValueError
+            raise kind(
+                f"{self.name} is not a local folder, and the hub did not supply its {file}: {error}"
+            ) from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        path = self.path(file)
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, RecursionError, ValueError) as error:
+            raise ValueError(f"cannot read {path} as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+        return content
+
+
+class Tensors:
+    """Tensors by name. A shard is opened when a tensor in it is first needed."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self._opened: dict[str, Any] = {}
+        # The single file goes first, as in transformers: saving again can leave a stale index.
+        try:
+            self.shard_of = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
+        except MissingFileError:
+            self.shard_of = _read_index(files)
+
+    def require(self, name: str) -> None:
+        if name not in self.shard_of:
+            raise ValueError(
+                f"{self.files.name} has no tensor {name}; the checkpoint is incomplete, "
+                f"or {CONFIG} belongs to another one"
+            )
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self._locate(name).get_slice(name).get_shape())
+
+    def read(self, name: str, shape: Shape, index: int | None = None) -> torch.Tensor:
+        """Copies out a tensor that must have `shape`, or only entry `index` of its first axis."""
+        if (found := self.shape(name)) != shape:
+            raise ValueError(
+                f"{name} has shape {list(found)} but {CONFIG} implies {list(shape)}; "
+                "check that the two belong together"
+            )
+        shard = self._locate(name)
+        # Both are views of the mapped file, so only the pages that are cloned get read.
+        view = shard.get_tensor(name) if index is None else shard.get_slice(name)[index]
+        return view.clone()
+
+    def read_floats(self, name: str, shape: Shape, index: int | None = None) -> torch.Tensor:
+        """Like `read`, for a tensor that must hold real values rather than quantized codes."""
+        values = self.read(name, shape, index)
+        if not values.is_floating_point() or values.element_size() < 2:
+            raise ValueError(
+                f"{name} holds {values.dtype} where a float of 16 bits or more belongs; "
+                "use an unquantized or NVFP4 checkpoint"
+            )
+        return values
+
+    def _locate(self, name: str) -> Any:
+        self.require(name)
+        file = self.shard_of[name]
+        shard = self._open(file)
+        try:
+            shard.get_slice(name)
+        except SafetensorError as error:
+            raise ValueError(
+                f"{INDEX} puts {name} in {file}, which does not hold it; download both again"
+            ) from error
+        return shard
+
+    def _open(self, file: str) -> Any:
+        if file not in self._opened:
+            path = self.files.path(file)
+            try:
+                self._opened[file] = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise ValueError(
+                    f"{path} is truncated or is not a safetensors file ({error}); download it again"
+                ) from error
+        return self._opened[file]
+
+
+def _read_index(files: Files) -> dict[str, str]:
+    try:
+        shard_of = files.json(INDEX).get("weight_map")
+    except MissingFileError as error:
+        raise ValueError(
+            f"found neither {SINGLE_FILE} nor {INDEX} for {files.name}; only safetensors "
+            "checkpoints are read"
+        ) from error
+    if not isinstance(shard_of, dict) or not all(isinstance(f, str) for f in shard_of.values()):
+        raise ValueError(f"{INDEX} of {files.name} needs a weight_map from tensors to file names")
+    for file in set(shard_of.values()):
+        # The name is judged, not its target, because hub caches link to blobs outside the folder.
+        # Windows paths split at both kinds of slash.
+        name = PureWindowsPath(file)
+        if name.anchor or ".." in name.parts:
+            raise ValueError(f"{INDEX} names {file!r}; shards must lie inside {files.name}")
+    return shard_of

@@ -1,0 +1,172 @@
+"""Finds one MoE layer in a checkpoint and accounts for every tensor in it."""
+
+import os
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+
+from epmoe.checkpoints.config import Config
+from epmoe.checkpoints.experts import Expert, StoredExperts
+from epmoe.checkpoints.files import CONFIG, Files, Shape, Tensors
+from epmoe.checkpoints.names import LAYER, Layout, Naming
+from epmoe.checkpoints.quantized import recognize
+
+# Parts of tensor names that reveal something the layer cannot compute.
+_UNSUPPORTED = {
+    "tid2eid": "hash routing by token id",
+    "latent": "latent projections around the experts",
+    "norm": "a norm inside the MoE block",
+    "pre_quant_scale": "AWQ scaling of the activations",
+}
+
+
+def open_layer(model: str | os.PathLike[str], layer: int) -> "CheckpointLayer":
+    """Opens decoder layer `layer`, counted from 0, of a checkpoint folder or hub id.
+
+    Anything malformed or unsupported raises a `ValueError`, here or when it is read.
+    """
+    files = Files(model)
+    config = Config(files)
+    return CheckpointLayer(config, Tensors(files), layer)
+
+
+class CheckpointLayer:
+    """The description and router of an MoE layer. Experts are read on request, and not kept."""
+
+    def __init__(self, config: Config, tensors: Tensors, layer: int) -> None:
+        self._config, self._tensors = config, tensors
+        prefix, naming = _find(config, tensors, layer)
+        block = prefix + naming.block
+
+        self.num_experts = config.num_experts
+        self.top_k = config.top_k
+        self.hidden = config.hidden
+        self.intermediate = config.intermediate
+        gated = naming.experts.gate is not None
+        self.activation, self.limit = config.activation(layer, gated, shared=False)
+        self.shared_activation, self.shared_limit = config.activation(layer, gated, shared=True)
+        self.weight_on_input = config.model.weight_on_input
+        self.router: dict[str, Any] = config.routing()
+
+        layout = self._oriented(naming.experts.under(block))
+        self._routed = self._stored(layout, self.num_experts, self.intermediate)
+        self.weight_format = self._routed.weight_format
+        self._shared = self._find_shared(naming.shared.under(prefix)) if naming.shared else None
+        self._shared_gate = None
+        if self._shared and naming.shared_gate:
+            self._shared_gate = f"{block}{naming.shared_gate}.weight"
+
+        router = self._router_tensors(block, naming)
+        self._account_for(block, [name for name, _ in router.values()])
+        for argument, (name, shape) in router.items():
+            values = tensors.read_floats(name, shape)
+            self.router[argument] = values if argument == "weight" else values.float()
+
+    def expert(self, e: int) -> Expert:
+        """Reads the routed expert with global id `e`."""
+        if not 0 <= e < self.num_experts:
+            raise ValueError(f"there is no expert {e}; ids run from 0 to {self.num_experts - 1}")
+        return self._routed.read(e)
+
+    def shared(self) -> Expert | None:
+        """Reads the shared experts as one wide expert, to run with `shared_activation`."""
+        return self._shared.read(0) if self._shared and self._shared.width else None
+
+    def shared_gate(self) -> torch.Tensor | None:
+        """[1, H]: the shared expert's output is multiplied by sigmoid(x @ shared_gate.T)."""
+        if self._shared_gate is None or not self._config.shared_width():
+            return None
+        return self._tensors.read_floats(self._shared_gate, (1, self.hidden))
+
+    def input_scales(self) -> tuple[float, torch.Tensor] | None:
+        """The calibrated scale of the tokens, and that of each expert's down input, [E].
+
+        Tokens are quantized once, before dispatch, so theirs is the maximum over all E experts.
+        """
+        scales = self._routed.input_scales()
+        if scales is None:
+            return None
+        return scales[:, :-1].max().item(), scales[:, -1].contiguous()
+
+    def _stored(self, layout: Layout, count: int, width: int) -> StoredExperts:
+        nvfp4 = recognize(self._tensors, layout, self._config.content)
+        return StoredExperts(self._tensors, layout, nvfp4, count, self.hidden, width)
+
+    def _oriented(self, layout: Layout) -> Layout:
+        if not (self._config.model.either_orientation and layout.stacked):
+            return layout
+        # One of the two may be square, but never both: that would need H = 2I and H = I.
+        E, H, I = self.num_experts, self.hidden, self.intermediate
+        shapes = [self._tensors.shape(name + layout.weight) for name in layout.projections]
+        return replace(layout, transposed=shapes == [(E, H, 2 * I), (E, I, H)])
+
+    def _find_shared(self, layout: Layout) -> StoredExperts | None:
+        width = self._config.shared_width()
+        if not width and layout.up + layout.weight not in self._tensors.shard_of:
+            return None
+        shared = self._stored(layout, 1, width)
+        if not width:
+            shared.read(0)  # transformers saves empty tensors here; full ones fail the shape check
+        return shared
+
+    def _router_tensors(self, block: str, naming: Naming) -> dict[str, tuple[str, Shape]]:
+        """The name and shape of each tensor argument of `Router`."""
+        E, model = self.num_experts, self._config.model
+        found: dict[str, tuple[str, Shape]] = {
+            "weight": (f"{block}{naming.router}.weight", (E, self.hidden))
+        }
+        if model.logit_bias:
+            found["bias"] = (f"{block}{naming.router}.bias", (E,))
+        if model.selection_bias:
+            found["e_score_correction_bias"] = (block + naming.selection_bias, (E,))
+        return found
+
+    def _account_for(self, block: str, router: list[str]) -> None:
+        """Requires every tensor that the layer needs, and refuses any other in its block.
+
+        Only names are compared, so all ranks reach the same verdict without reading an expert.
+        """
+        stored = [self._routed, self._shared] if self._shared else [self._routed]
+        scope = (block, *(self._shared.layout.projections if self._shared else ()))
+        unused = {name for name in self._tensors.shard_of if name.startswith(scope)}
+        for name in sorted(unused):
+            for part, feature in _UNSUPPORTED.items():
+                if part in name:
+                    raise ValueError(f"{name} means {feature}, which epmoe cannot load")
+
+        gate = [self._shared_gate] if self._shared_gate else []
+        for name in chain(router, gate, *(experts.weight_names() for experts in stored)):
+            self._tensors.require(name)
+            unused.discard(name)
+        unused.difference_update(*(experts.input_scale_names() for experts in stored))
+        if unused:
+            raise ValueError(
+                f"{min(unused)} has no place in the {self._config.model_type} layer that {CONFIG} "
+                "describes, and ignoring it could change the output; check that the two belong "
+                "together"
+            )
+
+
+def _find(config: Config, tensors: Tensors, layer: int) -> tuple[str, Naming]:
+    """The prefix of the layer's tensor names, and which of the model's namings they follow."""
+    patterns = [(n.experts.under(n.block).pattern(), n) for n in config.model.namings]
+    layers: dict[int, tuple[str, Naming]] = {}
+    for name in tensors.shard_of:
+        if (prefix := LAYER.match(name)) and int(prefix[1]) not in layers:
+            for pattern, naming in patterns:
+                if pattern.match(name, prefix.end()):
+                    layers[int(prefix[1])] = prefix[0], naming
+    if not layers:
+        usual = config.model.namings[0]
+        raise ValueError(
+            f"{tensors.files.name} has no experts named as in {config.model_type}, such as "
+            f"model.layers.{layer}.{usual.block}{usual.experts.up.format(e=0)}"
+        )
+    if layer not in layers:
+        raise ValueError(
+            f"layer {layer!r} of {tensors.files.name} is dense or absent; "
+            f"its MoE layers are {sorted(layers)}"
+        )
+    return layers[layer]
