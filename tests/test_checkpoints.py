@@ -23,6 +23,7 @@ MLP = f"model.layers.{LAYER}.mlp."
 UP5 = MLP + "experts.5.up_proj"
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+MIXED = {"quant_algo": "MIXED_PRECISION"}
 ACTIVATIONS = {
     "silu": lambda g, u, L: F.silu(g.clamp(max=L)) * u.clamp(-L, L),
     "swiglustep": lambda g, u, L: F.silu(g).clamp(max=L) * u.clamp(-L, L),
@@ -357,9 +358,7 @@ def test_one_expert_of_a_stack_costs_only_its_bytes(tmp_path, kind):
 
 
 @pytest.mark.parametrize("shared_format", ["bf16", "nvfp4"])
-@pytest.mark.parametrize(
-    "declared", [MODELOPT, COMPRESSED, {"quant_algo": "nvfp4"}, {"quant_algo": "MIXED_PRECISION"}]
-)
+@pytest.mark.parametrize("declared", [MODELOPT, COMPRESSED, {"quant_algo": "nvfp4"}, MIXED])
 def test_nvfp4_matches_modelopt(tmp_path, declared, shared_format):
     scope = "experts." if shared_format == "nvfp4" else ".experts."
     assert_same_block(tmp_path, save_nvfp4(tmp_path, declared, scope=scope))
@@ -386,6 +385,7 @@ def test_nvfp4_without_a_gate(tmp_path):
         (MODELOPT, False),
         (COMPRESSED, False),
         ({"quant_algo": "W4A16_NVFP4"}, True),
+        (MIXED | {"quantized_layers": {MLP + "experts": {"quant_algo": "W4A16_NVFP4"}}}, True),
         (MODELOPT | {"config_groups": {"group_0": {"input_activations": None}}}, True),
     ],
 )

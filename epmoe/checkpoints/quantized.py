@@ -99,7 +99,7 @@ def recognize(tensors: Tensors, layout: Layout, config: dict[str, Any]) -> Nvfp4
         return None
 
     declared = _declaration(tensors.files, config)
-    stated = declared.get("quant_algo") or declared.get("format")
+    stated = _stated_format(declared, layout.up.format(e=0))
     name = str(stated or declared.get("quant_method") or "a format that no config names")
     if layout.stacked:
         raise ValueError(
@@ -136,6 +136,15 @@ def _declaration(files: Files, config: dict[str, Any]) -> dict[str, Any]:
         return in_config | _section(files.json(MODELOPT_CONFIG), "quantization", MODELOPT_CONFIG)
     except MissingFileError:
         return in_config
+
+
+def _stated_format(declared: dict[str, Any], projection: str) -> Any:
+    """The entry for the projection, or a module around it, in a mixed model; else the model's."""
+    modules = _section(declared, "quantized_layers", MODELOPT_CONFIG)
+    while projection and projection not in modules:
+        projection = projection.rpartition(".")[0]
+    own = _section(modules, projection, MODELOPT_CONFIG).get("quant_algo")
+    return own or declared.get("quant_algo") or declared.get("format")
 
 
 def _is_weight_only(declared: dict[str, Any], name: str) -> bool:
