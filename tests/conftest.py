@@ -34,3 +34,17 @@ def pytest_runtest_setup(item):
 def device():
     """Where Triton kernels run."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "portable", pytest.param("hopper", marks=pytest.mark.gpu)])
+def backend(request, device, monkeypatch):
+    """Each implementation that this machine can run."""
+    import triton
+    from cases import Backend
+
+    if request.param == "torch":
+        monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+        return Backend(torch.device("cpu"), None)
+    if request.param == "hopper" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    return Backend(device, request.param)

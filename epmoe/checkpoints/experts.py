@@ -8,18 +8,7 @@ import torch
 from epmoe.checkpoints.files import Shape, Tensors
 from epmoe.checkpoints.names import Layout
 from epmoe.checkpoints.quantized import Nvfp4
-from epmoe.formats import Weight
-
-
-@dataclass(frozen=True)
-class Expert:
-    """One expert, in contiguous CPU tensors: gate and up are [I, H], down is [H, I]."""
-
-    gate: Weight | None
-    up: Weight
-    down: Weight
-    biases: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None  # [I], [I], [H]
-    weight_format: str
+from epmoe.formats import Expert, Weight
 
 
 @dataclass(frozen=True)

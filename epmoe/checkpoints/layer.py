@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from epmoe.checkpoints.config import Config
-from epmoe.checkpoints.experts import Expert, StoredExperts
+from epmoe.checkpoints.experts import StoredExperts
 from epmoe.checkpoints.files import CONFIG, Files, Shape, Tensors
 from epmoe.checkpoints.names import LAYER, Layout, Naming
 from epmoe.checkpoints.quantized import recognize
+from epmoe.formats import Expert
 
 # Parts of tensor names that reveal something the layer cannot compute.
 _UNSUPPORTED = {

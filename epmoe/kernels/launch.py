@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 _pending: ContextVar[list[Any] | None] = ContextVar("pending", default=None)
@@ -25,19 +27,20 @@ class Kernel:
         self._function = function
         self._constants = {"enable_fp_fusion": False, **constants}
 
-    def __call__(self, grid: tuple[int, ...], first: torch.Tensor, *args: Any) -> None:
-        """Launch on the current stream of `first`'s device. An empty grid does nothing."""
+    def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
+        """Launch on the current stream of the first tensor's device. An empty grid does nothing."""
+        first = args[0][0] if isinstance(args[0], tuple) else args[0]
         pending = _pending.get()
         if triton.knobs.runtime.interpret:
             if pending is None:
-                self._function[grid](first, *args, **self._constants)
+                self._function[grid](*args, **self._constants)
             return
         with torch.cuda.device(first.get_device()):
             options = {"launch_pdl": cuda_capability_geq(9), **self._constants}
             if pending is None:
-                self._function[grid](first, *args, **options)
+                self._function[grid](*args, **options)
             else:
-                pending.append(self._function.warmup(first, *args, grid=grid, **options))
+                pending.append(self._function.warmup(*args, grid=grid, **options))
 
 
 def is_compiling() -> bool:
@@ -56,3 +59,45 @@ def compile_only() -> Iterator[list[Any]]:
     finally:
         _pending.reset(token)
     kernels[:] = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
+
+
+def as_constants(record: Any) -> Any:
+    """A named tuple of integers and tuples of them, as a kernel's compile-time argument."""
+    if not isinstance(record, tuple):
+        return tl.constexpr(record)
+    fields = map(as_constants, record)
+    return record._make(fields) if hasattr(record, "_make") else tuple(fields)
+
+
+def uses_triton(tensor: torch.Tensor) -> bool:
+    """CPU tensors take the torch back end, unless Triton's interpreter is switched on."""
+    return tensor.is_cuda or bool(triton.knobs.runtime.interpret)
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    """With its index filled in. None means the current GPU, or the CPU where there is none."""
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device=device or default).device
+
+
+@cache
+def processors(device: torch.device) -> int:
+    """How many programs a persistent kernel has running side by side, at one for each SM."""
+    if device.type != "cuda":
+        return 3
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def row_stride(rows: torch.Tensor) -> int:
+    """torch leaves the stride of a single row arbitrary."""
+    return rows.stride(0) if rows.shape[0] > 1 else rows.shape[1]
+
+
+def is_aligned(rows: torch.Tensor) -> bool:
+    """Whether kernels can move these rows 16 bytes at a time, as they were compiled to."""
+    stride = row_stride(rows)
+    return rows.stride(1) == 1 and rows.data_ptr() % 16 == 0 and stride % 16 == 0 and stride < 2**31
+
+
+def aligned(rows: torch.Tensor) -> torch.Tensor:
+    return rows if is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)

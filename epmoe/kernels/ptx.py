@@ -117,14 +117,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The rounded quotient, in three instructions a value when many share one divisor."""
+def divide(value: tl.tensor, divisor: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """The rounded quotient, clamped to +-LIMIT. Quick when many values share one divisor."""
     if INTERPRETED:  # its fma rounds twice
-        return value / divisor
+        quotient = value / divisor
     else:
         inverse = tl.div_rn(1.0, divisor)
-        estimate = value * inverse
-        return tl.fma(tl.fma(-estimate, divisor, value), inverse, estimate)
+        # Bounded, so that an overflow cannot turn into NaN in the correction.
+        estimate = tl.clamp(value * inverse, -2 * LIMIT, 2 * LIMIT)
+        quotient = tl.fma(tl.fma(-estimate, divisor, value), inverse, estimate)
+    return tl.clamp(quotient, -LIMIT, LIMIT)
 
 
 @triton.jit
@@ -185,3 +187,8 @@ def scale_pair(word: tl.tensor, factor: tl.tensor) -> tl.tensor:
             1,
         )
         return tl.join(low, high)
+
+
+@triton.jit
+def sleep(NANOSECONDS: tl.constexpr) -> None:
+    tl.inline_asm_elementwise("nanosleep.u32 $1; // $0", "=r,r", [NANOSECONDS], tl.int32, False, 1)

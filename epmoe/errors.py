@@ -1,0 +1,62 @@
+"""Checks of arguments, whose errors give the value and the remedy."""
+
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class GroupError(RuntimeError):
+    """A group can no longer be used: a rank failed or disagreed, or the group was closed."""
+
+
+def lookup(kind: str, name: str, table: Mapping[str, Value]) -> Value:
+    if not isinstance(name, str) or name not in table:
+        raise ValueError(f"unknown {kind} {name!r}; choose one of: {', '.join(table)}")
+    return table[name]
+
+
+def check_integer(name: str, value: int, low: int, high: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+        raise ValueError(f"{name} is {value!r}; pass an integer from {low} to {high}")
+
+
+def check_width(name: str, width: int) -> None:
+    if width <= 0 or width % 16:
+        raise ValueError(f"{name} is {width}; pad it with zeros to a positive multiple of 16")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int | str, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """A string in `shape` names a dimension of any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    if tensor.shape != shape and (
+        tensor.dim() != len(shape)
+        or any(isinstance(n, int) and n != got for n, got in zip(shape, tensor.shape, strict=True))
+    ):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass one of shape [{wanted}]")
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {wanted}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; move it to {device}")
+
+
+def check_writable_rows(name: str, tensor: Tensor) -> None:
+    """Kernels write whole rows, so these must be contiguous and must not overlap."""
+    rows, width = tensor.shape
+    if rows and ((width > 1 and tensor.stride(1) != 1) or (rows > 1 and tensor.stride(0) < width)):
+        raise ValueError(
+            f"{name} has strides {list(tensor.stride())}; pass a tensor whose rows are "
+            "contiguous and do not overlap"
+        )

@@ -1,0 +1,19 @@
+"""Number formats, families and activations, as data."""
+
+from epmoe.formats.activations import ACTIVATIONS, Activation
+from epmoe.formats.families import BF16, FAMILIES, NVFP4, Family, Format
+from epmoe.formats.tensors import FLOAT_DTYPES, Expert, Rows, Weight
+
+__all__ = [
+    "ACTIVATIONS",
+    "BF16",
+    "FAMILIES",
+    "FLOAT_DTYPES",
+    "NVFP4",
+    "Activation",
+    "Expert",
+    "Family",
+    "Format",
+    "Rows",
+    "Weight",
+]

@@ -1,0 +1,24 @@
+"""The activations between FC1 and FC2. Each back end has one function of the same name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    gated: bool = True
+    takes_limit: bool = False
+    default_limit: float | None = None
+
+
+ACTIVATIONS = {
+    activation.name: activation
+    for activation in (
+        Activation("silu", takes_limit=True),
+        Activation("swiglustep", takes_limit=True, default_limit=7.0),
+        Activation("swigluoai", takes_limit=True, default_limit=7.0),
+        Activation("gelu"),
+        Activation("gelu_tanh"),
+        Activation("relu2_no_mul", gated=False),
+    )
+}

@@ -1,0 +1,74 @@
+"""The back end for CPU tensors, in torch. It rounds at the same points as the kernels."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from epmoe.formats import Rows, nvfp4
+from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.routes import INVALID, Routes
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "silu": lambda g, u, limit: functional.silu(g.clamp(max=limit)) * u.clamp(-limit, limit),
+    "swiglustep": lambda g, u, limit: functional.silu(g).clamp(max=limit) * u.clamp(-limit, limit),
+    "swigluoai": lambda g, u, limit: (
+        functional.silu(1.702 * g.clamp(max=limit)) / 1.702 * (u.clamp(-limit, limit) + 1)
+    ),
+    "gelu": lambda g, u, _: functional.gelu(g) * u,
+    "gelu_tanh": lambda g, u, _: functional.gelu(g, approximate="tanh") * u,
+    "relu2_no_mul": lambda g, u, _: u.relu().square(),
+}
+
+
+def group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has routes, and their numbers, row * K + k."""
+    slots, numbers = routes.slots().flatten().sort(stable=True)
+    experts, counts = slots.unique_consecutive(return_counts=True)
+    for expert, chosen in zip(experts.tolist(), numbers.split(counts.tolist()), strict=True):
+        if expert >= 0:
+            yield expert, chosen
+
+
+def multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
+    """One expert's GEMM with its epilogue: bf16 [rows, depth] to bf16 [rows, width]."""
+    parts = [x.data.float() @ matrix.T for matrix in matrices.decode(expert)]
+    if x.row_scales is not None:
+        parts = [part * x.row_scales[:, None] for part in parts]
+    alphas = matrices.alphas[expert]
+    if matrices.in_scales is not None:
+        alphas = alphas * matrices.in_scales[expert]
+    parts = [part * alpha for part, alpha in zip(parts, alphas, strict=False)]
+    if matrices.biases is not None:
+        biases = matrices.split(matrices.biases[expert])
+        parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
+    result = parts[-1]
+    if matrices.activation is not None:
+        limit = torch.inf if matrices.limits is None else float(matrices.limits[expert])
+        result = _ACTIVATIONS[matrices.activation.name](parts[0], result, limit) + 0 * result
+    if matrices.out_scales is not None:
+        result = nvfp4.decode(*nvfp4.encode(result, matrices.out_scales[expert]))
+    return result.bfloat16()
+
+
+def finalize(
+    rows: Tensor,
+    routes: Routes,
+    weights: Tensor,
+    shared: Tensor | None,
+    bad_id: Tensor,
+    out: Tensor,
+) -> None:
+    slots = routes.slots()
+    by_slot = rows[: slots.numel()].view(*slots.shape, out.shape[1])
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for k in range(slots.shape[1]):
+        term = weights[:, k, None].float() * by_slot[:, k].float()
+        total += torch.where(slots[:, k, None] >= 0, term, 0)
+    if shared is not None:
+        total += shared if routes.padding is None else shared.masked_fill(routes.padding[:, None], 0)
+    invalid = slots == INVALID.value
+    if invalid.any():
+        bad_id[0] = routes.ids[invalid][0]
+    out.copy_(total.masked_fill(invalid.any(1, keepdim=True) | total.isinf(), torch.nan))

@@ -1,0 +1,198 @@
+"""Grouping routes by expert: a counting sort whose counts never leave the device.
+
+A place is a route's position in the sorted order. The order within an expert varies from run to
+run, which is harmless, since a row's result does not depend on its neighbours.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from epmoe.formats.tensors import Allocator
+from epmoe.kernels import ptx
+from epmoe.kernels.launch import Kernel, is_compiling
+from epmoe.kernels.routes import Routes, Segments, count_rows, find_row, load_slots
+
+GRANULE = tl.constexpr(16)  # an expert's rows are split between tiles in multiples of this
+_BLOCK = tl.constexpr(1024)  # routes that a program handles at a time
+_MAX_PROGRAMS = 64
+
+
+class Plan(NamedTuple):
+    """`tiles` opens with (0, places, tiles, 0); then each has (expert, first place, places, 0)."""
+
+    tiles: Tensor  # int32 [1 + most tiles, 4]
+    sources: Tensor  # int32 [places]: the row that a place reads
+    targets: Tensor  # int64 [places]: where its result goes, in elements from the returns
+    counts: Tensor  # int32 [2, programs, bins]: each program's histogram, and its cursors
+
+    @classmethod
+    def allocate(cls, routes: int, experts: int, empty: Allocator) -> "Plan":
+        return cls(
+            empty((1 + routes // GRANULE.value + experts, 4), torch.int32),
+            empty((routes,), torch.int32),
+            empty((routes,), torch.int64),
+            empty((2, _programs(routes), _bins(experts)), torch.int32),
+        )
+
+    @property
+    def places(self) -> Segments:
+        return Segments(self.tiles, 0, tl.constexpr(1))
+
+
+def _programs(routes: int) -> int:
+    return min(max(1, -(-routes // _BLOCK.value)), _MAX_PROGRAMS)
+
+
+def _bins(experts: int) -> int:
+    return max(32, 1 << (experts - 1).bit_length())
+
+
+@triton.jit
+def _share(segments: Segments, rows: tl.tensor, TOP_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first route of this program, and the end of all routes."""
+    return tl.program_id(0) * _BLOCK, count_rows(segments, rows) * TOP_K
+
+
+@triton.jit
+def _read(
+    routes: tl.tuple, segments: Segments, first: tl.tensor, end: tl.tensor, TOP_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A block of routes: their slots, rows and sources, and their numbers at the source."""
+    route = first + tl.arange(0, _BLOCK)
+    source, token, row = find_row(segments, route // TOP_K)
+    slot = load_slots(*routes, row, route % TOP_K, route < end, TOP_K)
+    return slot, row, source, token * TOP_K + route % TOP_K
+
+
+@triton.jit
+def _histogram(
+    routes: tl.tuple, segments: Segments, rows: tl.tensor, TOP_K: tl.constexpr, BINS: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros((BINS,), tl.int32)
+    start, end = _share(segments, rows, TOP_K)
+    for first in range(start, end, tl.num_programs(0) * _BLOCK):
+        slot = _read(routes, segments, first, end, TOP_K)[0]
+        counts += tl.histogram(tl.maximum(slot, 0), BINS, slot >= 0)
+    return counts
+
+
+@triton.jit(do_not_specialize=["ids", "padding", "experts", "rows"])
+def _count_kernel(
+    ids: tl.tensor,
+    padding: tl.tensor,
+    table: tl.tensor,
+    experts: tl.tensor,
+    segments: Segments,
+    rows: tl.tensor,
+    histograms: tl.tensor,
+    TOP_K: tl.constexpr,
+    BINS: tl.constexpr,
+) -> None:
+    ptx.follow_previous_kernel()
+    counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BINS)
+    tl.store(histograms + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit
+def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, widest: tl.tensor) -> None:
+    """Split each expert's places evenly over as few tiles as hold them."""
+    expert = tl.arange(0, counts.shape[0])
+    number = tl.cdiv(counts, widest)
+    records = tiles + 4 * (1 + tl.cumsum(number, 0) - number)
+    granules = tl.cdiv(counts, GRANULE)
+    each, extra = granules // tl.maximum(number, 1), granules % tl.maximum(number, 1)
+    for j in range(tl.program_id(0), tl.max(number), tl.num_programs(0)):
+        first = GRANULE * (j * each + tl.minimum(j, extra))
+        size = tl.minimum(GRANULE * (each + (j < extra)), counts - first)
+        tl.store(records + 4 * j, expert, j < number)
+        tl.store(records + 4 * j + 1, starts + first, j < number)
+        tl.store(records + 4 * j + 2, size, j < number)
+    if tl.program_id(0) == 0:
+        tl.store(tiles, 0)
+        tl.store(tiles + 1, tl.sum(counts))
+        tl.store(tiles + 2, tl.sum(number))
+
+
+@triton.jit(do_not_specialize=["ids", "padding", "experts", "rows", "hidden", "widest"])
+def _place_kernel(
+    ids: tl.tensor,
+    padding: tl.tensor,
+    table: tl.tensor,
+    experts: tl.tensor,
+    segments: Segments,
+    rows: tl.tensor,
+    plan: Plan,
+    peers: tl.tensor,
+    hidden: tl.tensor,
+    widest: tl.tensor,
+    TOP_K: tl.constexpr,
+    BINS: tl.constexpr,
+    ALONE: tl.constexpr,
+) -> None:
+    ptx.follow_previous_kernel()
+    program, programs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
+    before = tl.zeros((BINS,), tl.int32)
+    if ALONE:
+        counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BINS)
+    else:
+        AT_ONCE: tl.constexpr = min(64, 8192 // BINS)
+        counts = before
+        for first in range(0, programs, AT_ONCE):
+            other = first + tl.arange(0, AT_ONCE)[:, None]
+            theirs = tl.load(plan.counts + other * BINS + expert[None, :], other < programs, 0)
+            counts += tl.sum(theirs, 0)
+            before += tl.sum(tl.where(other < program, theirs, 0), 0)
+    starts = tl.cumsum(counts, 0) - counts
+    cursors = plan.counts + (programs + program) * BINS
+    tl.store(cursors + expert, starts + before)
+    _write_tiles(plan.tiles, counts, starts, widest)
+    tl.debug_barrier()  # every thread's cursors are stored before any thread advances one
+
+    start, end = _share(segments, rows, TOP_K)
+    for first in range(start, end, programs * _BLOCK):
+        slot, row, source, number = _read((ids, padding, table, experts), segments, first, end, TOP_K)
+        place = tl.atomic_add(cursors + slot, 1, slot >= 0, sem="relaxed", scope="cta")
+        target = number.to(tl.int64) * hidden
+        if peers is not None:
+            target += tl.load(peers + source, slot >= 0, 0) // 2
+        tl.store(plan.sources + place, row, slot >= 0)
+        tl.store(plan.targets + place, target, slot >= 0)
+
+
+@cache
+def _kernels(top_k: int, bins: int) -> tuple[Kernel, Kernel, Kernel]:
+    shared = {"TOP_K": top_k, "BINS": bins, "num_warps": 8}
+    return (
+        Kernel(_place_kernel, ALONE=True, **shared),
+        Kernel(_count_kernel, **shared),
+        Kernel(_place_kernel, ALONE=False, **shared),
+    )
+
+
+def fill(
+    plan: Plan,
+    routes: Routes,
+    segments: Segments | None,
+    peers: Tensor | None,
+    hidden: int,
+    widest: int,
+    expected: int,
+) -> None:
+    """Plan tiles of at most `widest` places. `expected` routes is a hint; any number works.
+
+    `peers` holds each source's distance in bytes from this rank's returns to its own.
+    """
+    rows, top_k = routes.ids.shape
+    _, most, bins = plan.counts.shape
+    alone, count, place = _kernels(top_k, bins)
+    programs = min(_programs(expected), most)
+    if programs == 1 or is_compiling():
+        alone((1,), *routes, segments, rows, plan, peers, hidden, widest)
+    if programs > 1 or is_compiling():
+        count((programs,), *routes, segments, rows, plan.counts)
+        place((programs,), *routes, segments, rows, plan, peers, hidden, widest)

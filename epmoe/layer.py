@@ -1,0 +1,272 @@
+"""The layer: route, dispatch, experts, combine."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from epmoe.call import Call, check_call
+from epmoe.comm.agreement import LayerOffer
+from epmoe.comm.fabric import Inputs
+from epmoe.comm.group import ExpertGroup
+from epmoe.comm.placement import MAX_EXPERTS, Placement, held_experts
+from epmoe.comm.transport import LocalTransport, Transport
+from epmoe.compute import run_experts
+from epmoe.errors import check_integer, lookup
+from epmoe.experts import Experts
+from epmoe.formats import Rows
+from epmoe.kernels.finalize import finalize
+from epmoe.kernels.gemm import MAIN_LOOPS, default_main_loop
+from epmoe.kernels.launch import compile_only
+from epmoe.kernels.routes import ID_DTYPES, Routes
+from epmoe.kernels.workspace import LayerShape
+from epmoe.loading import load_layer
+from epmoe.router import Router
+
+MAX_TOP_K = 32
+
+
+class MoE(torch.nn.Module):
+    """A Mixture-of-Experts layer for inference. Ids are global.
+
+    Args:
+        experts: those that this rank holds.
+        num_experts, top_k: E and K of the whole layer.
+        group: the ranks that hold the others.
+        router: how logits choose experts. With a weight, it also makes the logits.
+        shared: one expert that every token passes through. `shared_gate` [1, H] multiplies its
+            output by sigmoid(x @ shared_gate.T).
+        local_expert_offset, expert_map: which ids the experts have: a range's start, or int [E]
+            from id to local slot or -1. In a group the default is `group.local_experts(E)`.
+            Without one, the output is the partial sum over these experts, with no shared expert.
+        main_loop: "hopper" or "portable", in place of the one that suits the GPU.
+    """
+
+    def __init__(
+        self,
+        experts: Experts,
+        num_experts: int,
+        top_k: int,
+        *,
+        group: ExpertGroup | None = None,
+        router: Router | None = None,
+        shared: Experts | None = None,
+        shared_gate: Tensor | None = None,
+        local_expert_offset: int | None = None,
+        expert_map: Tensor | None = None,
+        main_loop: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(experts, Experts):
+            raise TypeError(f"experts is a {type(experts).__name__}; pass an epmoe.Experts")
+        check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        check_integer("top_k", top_k, 1, MAX_TOP_K)
+        self.experts, self.num_experts, self.top_k, self.group = experts, num_experts, top_k, group
+        if router is not None:
+            router.validate(num_experts, top_k, experts.hidden)
+            if router.apply_router_weight_on_input and top_k != 1:
+                raise ValueError(f"apply_router_weight_on_input needs top_k=1, not {top_k}")
+        self.router = Router() if router is None else router
+        self._main_loop_name = main_loop
+
+        placed = local_expert_offset is not None or expert_map is not None
+        if not placed:
+            share = range(num_experts) if group is None else group.local_experts(num_experts)
+            if experts.count != len(share):
+                raise ValueError(
+                    f"got {experts.count} experts but this rank's share of {num_experts} is "
+                    f"{len(share)}; pass those, or say which these are with local_expert_offset"
+                )
+            local_expert_offset = share.start
+        self.held = held_experts(experts.count, num_experts, local_expert_offset, expert_map)
+        self.shared = _shared_layer(shared, shared_gate, experts, main_loop)
+        if placed and group is None:
+            self.shared = None
+        self._shape = LayerShape(
+            experts.family,
+            experts.hidden,
+            experts.intermediate,
+            top_k,
+            experts.count,
+            experts.token_scale is not None,
+        )
+        self._bind_to_device()
+        if group is not None:
+            name, scale = experts.activation.name, experts.token_scale
+            offer = LayerOffer(self._shape, num_experts, name, self.held, scale)
+            self._seat = group.join(offer, experts.device, self)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        layer: int,
+        family: str | None = None,
+        group: ExpertGroup | None = None,
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """One layer of a checkpoint folder or hub id, reading only this rank's experts.
+
+        `family` defaults to the checkpoint's own, and `device` to the group's or the current GPU.
+        """
+        return cls(**load_layer(model, layer, family, group, device), group=group)
+
+    def _bind_to_device(self) -> None:
+        device, name = self.experts.device, self._main_loop_name
+        self._main_loop = default_main_loop(device)
+        if name is not None and lookup("main_loop", name, MAIN_LOOPS) is not self._main_loop:
+            if name != "portable":
+                raise ValueError(f"main_loop={name!r} does not run on {device}; use 'portable'")
+            self._main_loop = MAIN_LOOPS[name]
+        table = Placement(self.num_experts, [self.held]).table(device)
+        self._local = LocalTransport(self._shape, self.experts.token_scale, table)
+        pinned = device.type == "cuda"
+        self._bad_id = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        self._compiled: set[tuple[Any, ...]] = set()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `cpu` move the layer. Its formats are fixed, so dtypes are ignored."""
+        device = fn(self.experts.fc1.words.new_empty(0)).device
+        if device != self.experts.device:
+            if self.group is not None:
+                raise ValueError(f"a layer in a group cannot move; build it on {device} instead")
+            self.experts = self.experts.to(device)
+            self._bind_to_device()
+        super()._apply(lambda tensor: tensor.to(device), recurse)
+        return self
+
+    @torch.no_grad()
+    def forward(
+        self,
+        x: Tensor | Inputs,
+        router_logits: Tensor | None = None,
+        *,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        is_padding: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x [..., H] -> [..., H], in x's dtype; staged `Inputs` give bf16.
+
+        Routing comes from `topk_ids` and `topk_weights` [..., K], which are final; or from
+        `router_logits` [..., E]; or from the router's weight. Tokens marked in `is_padding` [...]
+        are sent nowhere and give zeros. `out` may be x itself.
+        """
+        group = self.group
+        if group is not None:
+            group.raise_if_failed()
+            if self._seat.transport is None:
+                group.warmup()
+        tokens = 0
+        try:
+            call, result = check_call(
+                self._shape, self.num_experts, self.experts.device,
+                x, router_logits, topk_ids, topk_weights, is_padding, out,
+            )  # fmt: skip
+            tokens = len(call.out)
+            if group is not None and tokens > group.max_tokens:
+                raise ValueError(
+                    f"got {tokens} tokens but max_tokens is {group.max_tokens}; build the group "
+                    "again with a larger max_tokens, or split the batch"
+                )
+            self._compile(call)
+            self._run(call)
+        except BaseException:
+            if group is not None:
+                group.abort(tokens)
+            raise
+        if result.data_ptr() != call.out.data_ptr():
+            result.copy_(call.out.view(result.shape))
+        return result
+
+    def _run(self, call: Call) -> None:
+        transport: Transport = self._local if self.group is None else self._seat.transport  # type: ignore[assignment]
+        weights, ids = self._route(call)
+        shared = self._run_shared(call)
+        tokens = call.tokens
+        if self.router.apply_router_weight_on_input:
+            x = _floats(call, "weighting the input")
+            tokens, weights = Rows(x * weights.to(x.dtype)), torch.ones_like(weights)
+        routes = Routes(ids, call.padding, transport.table, self.num_experts)
+
+        inbox = transport.dispatch(tokens, routes)  # [T, H] -> the rows that this rank serves
+        run_experts(inbox, self.experts, transport.token_scale, self._main_loop)
+        rows, failure = transport.combine(inbox)  # -> [T * K, H], unweighted
+        finalize(rows, routes, weights, shared, failure, self._bad_id, call.out)
+
+    def _route(self, call: Call) -> tuple[Tensor, Tensor]:
+        if call.ids is not None and call.weights is not None:
+            return call.weights, call.ids
+        x = call.tokens.data
+        logits = self.router.logits(x) if call.logits is None else call.logits
+        return self.router.select(logits, self.top_k, x)
+
+    def _run_shared(self, call: Call) -> Tensor | None:
+        if self.shared is None:
+            return None
+        x = _floats(call, "a shared expert")
+        # Its one expert is always chosen: by the gate's score, or by a softmax over one logit.
+        logits = x.new_zeros(len(x), 1) if self.shared.router.weight is None else None
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        self.shared._run(Call(Rows(x), logits, None, None, call.padding, out))
+        return out
+
+    def _compile(self, call: Call) -> None:
+        """On the first call of its kind, compile for every token count."""
+        if call.out.is_cuda and (kind := call.kind()) not in self._compiled:
+            with compile_only():
+                self._run(call.emptied())
+            self._compiled.add(kind)
+
+    def compile_kernels(self) -> None:
+        """Compile for bf16 tokens, routed by the router and by the caller."""
+        shape, device = self._shape, self.experts.device
+        x = torch.empty(0, shape.hidden, dtype=torch.bfloat16, device=device)
+        weights = torch.empty(0, self.top_k, dtype=torch.float32, device=device)
+        for dtype in ID_DTYPES:
+            self._compile(Call(Rows(x), None, weights.to(dtype), weights, None, x))
+        if self.router.weight is not None:
+            self._compile(Call(Rows(x), None, None, None, None, x))
+
+    def check(self) -> None:
+        """Wait for the device, and raise what it recorded. For use after graph replays."""
+        if self.group is not None:
+            self.group.raise_if_failed(synchronize=True)
+        self.check_ids()
+
+    def check_ids(self) -> None:
+        if self.experts.device.type == "cuda":
+            torch.cuda.synchronize(self.experts.device)
+        if bad_id := int(self._bad_id):
+            self._bad_id.zero_()
+            raise ValueError(
+                f"a token had the expert id {bad_id}, so its output is NaN; ids run from 0 to "
+                f"{self.num_experts - 1}, or are -1 for none"
+            )
+
+    def extra_repr(self) -> str:
+        return f"{self.experts}, num_experts={self.num_experts}, top_k={self.top_k}"
+
+
+def _floats(call: Call, purpose: str) -> Tensor:
+    if call.tokens.scales is not None:
+        raise ValueError(f"{purpose} needs unquantized tokens; pass x instead of staged inputs")
+    return call.tokens.data
+
+
+def _shared_layer(
+    shared: Experts | None, gate: Tensor | None, routed: Experts, main_loop: str | None
+) -> MoE | None:
+    if shared is None:
+        if gate is not None:
+            raise ValueError("got shared_gate without shared; pass the shared expert too")
+        return None
+    if (shared.count, shared.hidden, shared.device) != (1, routed.hidden, routed.device):
+        raise ValueError(
+            f"shared is {shared}; pass one expert, as wide as all shared experts together, with "
+            f"H={routed.hidden} and on {routed.device}"
+        )
+    router = None if gate is None else Router(gate, scoring_func="sigmoid", renormalize=False)
+    return MoE(shared, 1, 1, router=router, main_loop=main_loop)

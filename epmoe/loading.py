@@ -1,0 +1,64 @@
+"""From a checkpoint's layer to the arguments of `MoE`."""
+
+import os
+from typing import Any
+
+import torch
+
+from epmoe.checkpoints import open_layer
+from epmoe.comm.group import ExpertGroup
+from epmoe.errors import lookup
+from epmoe.experts import Experts
+from epmoe.formats import FAMILIES
+from epmoe.kernels.launch import resolve_device
+from epmoe.router import Router
+
+
+def load_layer(
+    model: str | os.PathLike[str],
+    layer: int,
+    family: str | None,
+    group: ExpertGroup | None,
+    device: torch.device | str | None,
+) -> dict[str, Any]:
+    """Experts are read, quantized and packed one at a time."""
+    if family is not None:
+        lookup("family", family, FAMILIES)  # before anything is downloaded
+    target = resolve_device(device or (group and group.device))
+    source = open_layer(model, layer)
+    calibration = None
+    if FAMILIES[family or source.weight_format].calibrated:
+        calibration = source.input_scales()
+    if family is None:
+        weight_only = source.weight_format == "nvfp4" and calibration is None
+        family = "nvfp4_a16" if weight_only else source.weight_format
+
+    ids = range(source.num_experts) if group is None else group.local_experts(source.num_experts)
+    experts = Experts.from_each(
+        map(source.expert, ids),
+        (len(ids), source.intermediate, source.hidden),
+        family,
+        target,
+        activation=source.activation,
+        limit=source.limit,
+    )
+    if calibration is not None:
+        experts = experts.calibrated(calibration[0], calibration[1][ids.start : ids.stop])
+
+    shared = None
+    if (stored := source.shared()) is not None:
+        # A shared expert that a quantized checkpoint left dense was left so on purpose.
+        own = family if stored.weight_format == source.weight_format else stored.weight_format
+        shape = (1, len(stored.up.data), source.hidden)
+        activation, limit = source.shared_activation, source.shared_limit
+        shared = Experts.from_each([stored], shape, own, target, activation=activation, limit=limit)
+    gate = source.shared_gate()
+    router = Router(**source.router, apply_router_weight_on_input=source.weight_on_input)
+    return {
+        "experts": experts,
+        "num_experts": source.num_experts,
+        "top_k": source.top_k,
+        "router": router.to(target),
+        "shared": shared,
+        "shared_gate": None if gate is None else gate.to(target),
+    }

@@ -1,0 +1,97 @@
+"""Converting rows within one rank: to what travels, or to the bf16 that the GEMM multiplies."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from epmoe.formats import Format, Rows, nvfp4
+from epmoe.kernels import ptx
+from epmoe.kernels.launch import Kernel, processors, uses_triton
+from epmoe.kernels.routes import Segments, count_rows, find_row
+from epmoe.staging import row as one_row
+from epmoe.staging.row import Norm, Strided
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _convert_kernel(
+    source: Strided,
+    sink: Strided,
+    rows: tl.tensor,
+    segments: Segments,
+    slots: tl.tensor,
+    norm: Norm,
+    scale: tl.tensor,
+    QUANTIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    ptx.follow_previous_kernel()
+    for index in range(tl.program_id(0), count_rows(segments, rows), tl.num_programs(0)):
+        row = find_row(segments, index)[2]
+        wanted = True
+        if slots is not None:
+            k = tl.arange(0, 32)
+            wanted = tl.max(tl.load(slots + row * TOP_K + k, k < TOP_K, -1)) >= 0
+        if wanted:
+            payload = one_row.read(
+                source, row, norm, scale, QUANTIZE, sink.scales is not None, WIDTH, BLOCKS
+            )
+            one_row.write(sink, row, 0, payload, WIDTH)
+
+
+@cache
+def _kernel(quantize: bool, top_k: int, width: int) -> Kernel:
+    return Kernel(_convert_kernel, QUANTIZE=quantize, TOP_K=top_k, **one_row.row_options(width))
+
+
+def convert(
+    source: Rows,
+    sink: Rows,
+    fmt: Format,
+    scale: float | None,
+    *,
+    norm: Norm | None = None,
+    segments: Segments | None = None,
+    slots: Tensor | None = None,
+) -> None:
+    """Write `source` to `sink`, rounded to `fmt`. They may be the same memory.
+
+    `scale` is the tensor scale; with None each row gets its own. A sink without block scales
+    gets bf16 products of codes and block scales. Only rows that `segments` count, and that have
+    a slot in `slots` [rows, K], are touched.
+    """
+    if not uses_triton(sink.data):
+        return _convert_in_torch(source, sink, fmt, scale, norm)
+    rows = len(source.data)
+    programs = rows if segments is None else min(rows, 32 * processors(sink.data.device))
+    kernel = _kernel(fmt.scaled, 0 if slots is None else slots.shape[1], source.width)
+    kernel((programs,), Strided.of(source), Strided.of(sink), rows, segments, slots, norm, scale)
+
+
+def _convert_in_torch(
+    source: Rows, sink: Rows, fmt: Format, scale: float | None, norm: Norm | None
+) -> None:
+    data, scales, row_scales = source
+    if scales is None:
+        data = data.float()
+        if norm is not None:
+            mean = data.square().sum(1, keepdim=True) * (1 / source.width)
+            data = data * (mean + norm.eps).sqrt().reciprocal() * (norm.weight.float() + norm.center)
+        if fmt.scaled:
+            if scale is None:
+                row_scales = nvfp4.tensor_scale(data.abs().amax(1))
+            else:
+                row_scales = torch.full((len(data),), scale, dtype=torch.float32)
+            data, scales = nvfp4.encode(data, row_scales[:, None])
+    if scales is not None:
+        if sink.scales is None:
+            data = nvfp4.decode(data, scales)
+        else:
+            sink.scales.copy_(scales)
+    sink.data.copy_(data)
+    if sink.row_scales is not None:
+        sink.row_scales[:] = 1 if row_scales is None else row_scales

@@ -1,0 +1,132 @@
+"""Staging for callers who fill the buffers themselves, with the arguments of vLLM's functions.
+
+Both use a tensor scale of 1, so magnitudes above 2688 are clipped.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from epmoe.errors import check_tensor, check_width, check_writable_rows
+from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
+from epmoe.kernels import ptx
+from epmoe.kernels.launch import Kernel, aligned, uses_triton
+from epmoe.kernels.routes import ID_DTYPES
+from epmoe.staging import row as one_row
+from epmoe.staging.convert import convert
+from epmoe.staging.row import Norm, Strided
+
+
+@triton.jit
+def _copy_routing(
+    source: tl.tuple, sink: tl.tuple, padded: tl.tensor, BLANK: tl.constexpr, top_k: tl.tensor
+) -> None:
+    """Each of `source` and `sink` is a pointer and its two strides."""
+    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
+    for first in range(0, top_k, 32):
+        inside = first + k < top_k
+        values = tl.load(source[0] + token * source[1] + (first + k) * source[2], inside)
+        if values.dtype.is_floating():
+            values = ptx.narrow(tl.where(padded, BLANK, ptx.widen(values)), sink[0].dtype.element_ty)
+        else:
+            values = tl.where(padded, BLANK, values)
+        tl.store(sink[0] + token * sink[1] + (first + k) * sink[2], values, inside)
+
+
+@triton.jit(do_not_specialize=["padding", "top_k"])
+def _inputs_kernel(
+    source: Strided,
+    sink: Strided,
+    routing: tl.tuple,
+    padding: tl.tensor,
+    top_k: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    ptx.follow_previous_kernel()
+    token = tl.program_id(0)
+    payload = one_row.read(source, token, None, 1.0, True, True, WIDTH, BLOCKS)
+    one_row.write(sink, token, 0, payload, WIDTH)
+    padded = False if padding is None else tl.load(padding + token) != 0
+    _copy_routing(routing[0], routing[1], padded, -1, top_k)
+    _copy_routing(routing[2], routing[3], padded, 0.0, top_k)
+
+
+@cache
+def _kernel(width: int) -> Kernel:
+    return Kernel(_inputs_kernel, **one_row.row_options(width))
+
+
+def packed_rows(x_packed: Tensor, x_sf: Tensor, shape: torch.Size, device: torch.device) -> Rows:
+    """A caller's buffers for NVFP4 rows of the given [T, H], checked."""
+    tokens, hidden = shape
+    check_width("the hidden size", hidden)
+    check_tensor("x_packed", x_packed, (tokens, hidden // 2), [torch.uint8], device)
+    check_tensor("x_sf", x_sf, (tokens, hidden // 16), [torch.uint8, torch.float8_e4m3fn], device)
+    check_writable_rows("x_packed", x_packed)
+    check_writable_rows("x_sf", x_sf)
+    return Rows(x_packed, x_sf.view(torch.uint8))
+
+
+@torch.no_grad()
+def prepare_megamoe_nvfp4_inputs(
+    hidden_states: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    x_packed: Tensor,
+    x_sf: Tensor,
+    topk_idx_out: Tensor,
+    topk_weights_out: Tensor,
+    is_padding: Tensor | None = None,
+) -> None:
+    """Quantize [T, H] into `x_packed` [T, H/2] and `x_sf` [T, H/16], and copy the routing [T, K].
+
+    Where `is_padding` [T] is set, the ids become -1 and the weights 0.
+    """
+    check_tensor("hidden_states", hidden_states, ("T", "H"), FLOAT_DTYPES)
+    tokens, device = len(hidden_states), hidden_states.device
+    source = Rows(aligned(hidden_states))
+    sink = packed_rows(x_packed, x_sf, hidden_states.shape, device)
+    check_tensor("topk_ids", topk_ids, (tokens, "K"), ID_DTYPES, device)
+    shape = tuple(topk_ids.shape)
+    check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, device)
+    # Narrowing could turn an id that is out of range into one that is not.
+    check_tensor("topk_idx_out", topk_idx_out, shape, {torch.int64, topk_ids.dtype}, device)
+    check_tensor("topk_weights_out", topk_weights_out, shape, FLOAT_DTYPES, device)
+    if is_padding is not None:
+        check_tensor("is_padding", is_padding, (tokens,), [torch.bool], device)
+        is_padding = is_padding.contiguous()
+
+    if uses_triton(hidden_states):
+        parts = (topk_ids, topk_idx_out, topk_weights, topk_weights_out)
+        routing = tuple((part, *part.stride()) for part in parts)
+        arguments = (Strided.of(source), Strided.of(sink), routing, is_padding, shape[1])
+        _kernel(source.width)((tokens,), *arguments)
+    else:
+        convert(source, sink, NVFP4, 1.0)
+        topk_idx_out.copy_(topk_ids)
+        topk_weights_out.copy_(topk_weights)
+        if is_padding is not None:
+            topk_idx_out[is_padding] = -1
+            topk_weights_out[is_padding] = 0
+
+
+@torch.no_grad()
+def prepare_megamoe_nvfp4_with_norm(
+    hidden_states: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    gain_center: float,
+    x_packed: Tensor,
+    x_sf: Tensor,
+) -> None:
+    """RMS-normalize [T, H] with the gain `norm_weight + gain_center`, and quantize from float32."""
+    check_tensor("hidden_states", hidden_states, ("T", "H"), FLOAT_DTYPES)
+    device = hidden_states.device
+    sink = packed_rows(x_packed, x_sf, hidden_states.shape, device)
+    check_tensor("norm_weight", norm_weight, (sink.width,), FLOAT_DTYPES, device)
+    norm = Norm(norm_weight.contiguous(), float(norm_eps), float(gain_center))
+    convert(Rows(aligned(hidden_states)), sink, NVFP4, 1.0, norm=norm)

@@ -1,0 +1,106 @@
+"""What only a GPU shows of one rank's layer: tile shapes, graphs, compilation and large sizes."""
+
+import pytest
+import torch
+import triton
+from cases import KINDS, Backend, Case, assert_rows_close, columns, probe_batch, probe_layer, same_bits
+
+import epmoe
+from epmoe import reference
+from epmoe.kernels.gemm import MAIN_LOOPS, default_main_loop
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def gpu(device):
+    return Backend(device, None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", MAIN_LOOPS)
+def test_no_tiling_and_no_batch_changes_a_bit(device, name, kind, monkeypatch):
+    if name not in ("portable", default_main_loop(device).name):
+        pytest.skip(f"this GPU cannot run the {name} main loop")
+    case = Case(kind, H=1040, I=720, E=24, K=2)
+    batch = case.batch(1200)
+    # Expert e gets about 8 e rows, so that every width of every tiling runs.
+    batch.ids.copy_((torch.rand(1200, 2, generator=torch.Generator().manual_seed(0)).sqrt() * 24))
+    layer = case.layer(Backend(device, name))
+    want = batch.through(layer)
+    case.verify(want, batch)
+    for tokens in (1, 5, 70, 500):
+        assert same_bits(batch.rows(slice(tokens)).through(layer), want[:tokens])
+    for loop in MAIN_LOOPS[name].every():
+        monkeypatch.setattr(MAIN_LOOPS[name], "choose", lambda *_, loop=loop: loop)
+        assert same_bits(batch.through(layer), want), loop
+
+
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
+@pytest.mark.parametrize(("H", "I", "E", "K"), [(7168, 2048, 8, 8), (2880, 2880, 5, 4)])
+def test_model_sizes(device, family, H, I, E, K):
+    torch.manual_seed(0)
+    shapes = [(I, H), (I, H), (H, I)]
+    dense = [torch.randn(E, *shape, device=device) * shape[1] ** -0.5 for shape in shapes]
+    experts = epmoe.Experts.from_dense(*dense, family)
+    batch = Case(H=H, E=E, K=K).batch(700).to(device)
+    want = reference.moe(*batch, reference.DenseExperts(*experts.dequantize(), family))
+    layer = epmoe.MoE(experts, E, K)
+    y = batch.through(layer)
+    errors = reference.row_errors(y, want)
+    assert errors.max() < (0.06 if family == "nvfp4" else 0.006) and errors.median() < 0.01
+    assert all(same_bits(batch.through(layer), y) for _ in range(10))
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_a16"])
+def test_a_graph_survives_a_larger_call_and_replays_new_routing(gpu, kind):
+    case = Case(kind)
+    layer, static = case.layer(gpu), case.batch(2).to(gpu.device)
+    static.through(layer)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = static.through(layer)
+    case.batch(4096).through(layer)
+    canaries = [torch.full((2**n,), 7, device=gpu.device) for n in range(4, 22)]
+    for seed in (1, 2, 3):
+        for target, source in zip(static, case.batch(2, seed), strict=True):
+            target.copy_(source)
+        graph.replay()
+        assert same_bits(y, static.through(layer))
+        case.verify(y, case.batch(2, seed))
+    assert all((canary == 7).all() for canary in canaries)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_a16"])
+def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind, monkeypatch):
+    case = Case(kind, K=3)
+    router = epmoe.Router(torch.randn(case.E, case.H).bfloat16()).to(gpu.device)
+    layer, batch = case.layer(gpu, router=router), case.batch(5000).to(gpu.device)
+    batch.rows(slice(2)).through(layer)
+    layer(batch.x[:2])
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for tokens in [*range(300), 4096]:
+            rows = batch.rows(slice(tokens % 7, tokens % 7 + tokens))
+            rows.through(layer)
+            layer(rows.x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+
+
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16"])
+def test_offsets_past_2_to_the_31(gpu, family):
+    layer = probe_layer(gpu, family, K=8, H=8192, I=16)
+    batch = probe_batch((2,), ((0, 1, 2, 3, 4, 5, 6, 7),), (0.25,) * 8, H=8192).to(gpu.device)
+    y = batch.rows(torch.zeros(32769, dtype=torch.int64, device=gpu.device)).through(layer)
+    assert set(columns(y)) == {18}
+
+
+def test_experts_built_on_the_cpu_and_on_the_gpu_are_the_same(gpu):
+    case = Case()
+    batch = case.batch(9)
+    moved = case.layer(Backend(torch.device("cpu"), None)).to(gpu.device)
+    assert same_bits(batch.through(moved), batch.through(case.layer(gpu)))
+    assert_rows_close(batch.through(moved), reference.moe(*batch, case.dense), case.family)
