@@ -161,10 +161,11 @@ class Experts:
         target = torch.device(device)
         return replace(self, fc1=self.fc1.to(target), fc2=self.fc2.to(target))
 
-    def dequantize(self) -> tuple[Tensor | None, Tensor, Tensor]:
-        """Float32 (gate, up, down), exactly the stored values."""
-        *gate, up = self.fc1.dequantize()
-        return gate[0] if gate else None, up, self.fc2.dequantize()[0]
+    def dequantize(self, slots: slice = slice(None)) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Float32 (gate, up, down), exactly the stored values, of all experts or of a slice."""
+        chosen = range(self.count)[slots]
+        *gate, up = self.fc1.dequantize(chosen)
+        return gate[0] if gate else None, up, self.fc2.dequantize(chosen)[0]
 
     def __repr__(self) -> str:
         return (

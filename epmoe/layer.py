@@ -19,7 +19,7 @@ from epmoe.experts import Experts
 from epmoe.formats import Rows
 from epmoe.kernels.finalize import finalize
 from epmoe.kernels.gemm import MAIN_LOOPS, default_main_loop
-from epmoe.kernels.launch import compile_only
+from epmoe.kernels.launch import compile_only, uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
 from epmoe.kernels.workspace import LayerShape
 from epmoe.loading import load_layer
@@ -156,9 +156,7 @@ class MoE(torch.nn.Module):
         """
         group = self.group
         if group is not None:
-            group.raise_if_failed()
-            if self._seat.transport is None:
-                group.warmup()
+            group.ready(self._seat)
         tokens = 0
         try:
             call, result = check_call(
@@ -245,6 +243,11 @@ class MoE(torch.nn.Module):
                 f"a token had the expert id {bad_id}, so its output is NaN; ids run from 0 to "
                 f"{self.num_experts - 1}, or are -1 for none"
             )
+
+    @property
+    def kernels(self) -> str:
+        """Which GEMM runs: "hopper", "portable" or "torch"."""
+        return self._main_loop.name if uses_triton(self.experts.fc1.words) else "torch"
 
     def extra_repr(self) -> str:
         return f"{self.experts}, num_experts={self.num_experts}, top_k={self.top_k}"

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import torch
 
+from epmoe.formats import FLOAT_DTYPES
 from epmoe.kernels import cpu_routing, routing
-from epmoe.kernels.launch import is_compiling
+from epmoe.kernels.launch import is_compiling, uses_triton
 from epmoe.kernels.logits import project
 
 RoutingFunction = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _SIGMOID: dict[str, Any] = {"scoring_func": "sigmoid"}
 _RAW: dict[str, Any] = {"renormalize": False}
 
@@ -132,7 +132,7 @@ class Router(torch.nn.Module):
             raise ValueError("the router has no weight; give it one, or pass logits or ids")
         _check_rows("x", x, self.weight, self.bias)
         self._check_projection(len(self.weight), x.shape[1])
-        run = project if x.is_cuda else cpu_routing.project
+        run = project if uses_triton(x) else cpu_routing.project
         return run(x.detach(), self.weight, self.bias, self.logit_scale)
 
     def select(
@@ -143,7 +143,7 @@ class Router(torch.nn.Module):
         self._check_selection(logits.shape[1], top_k)
         if self.custom_routing_function is not None:
             return self._select_with(self.custom_routing_function, logits, top_k, x)
-        run = routing.select if logits.is_cuda else cpu_routing.select
+        run = routing.select if uses_triton(logits) else cpu_routing.select
         return run(logits.detach(), top_k, self.rule, self.e_score_correction_bias)
 
     def _select_with(
@@ -217,7 +217,7 @@ def _check_range(name: str, value: int, limit: int) -> None:
 
 
 def _check_tensor(name: str, tensor: torch.Tensor | None, **sizes: int) -> None:
-    if tensor is not None and (tensor.shape != (*sizes.values(),) or tensor.dtype not in _FLOATS):
+    if tensor is not None and (tensor.shape != (*sizes.values(),) or tensor.dtype not in FLOAT_DTYPES):
         raise ValueError(
             f"the router's {name} is {tensor.dtype} {list(tensor.shape)}; pass bf16, fp16 or fp32 "
             f"of [{', '.join(sizes)}] = {list(sizes.values())}"
@@ -225,7 +225,7 @@ def _check_tensor(name: str, tensor: torch.Tensor | None, **sizes: int) -> None:
 
 
 def _check_rows(name: str, rows: torch.Tensor, *buffers: torch.Tensor | None) -> None:
-    if rows.ndim != 2 or rows.dtype not in _FLOATS:
+    if rows.ndim != 2 or rows.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"got {name} of {rows.dtype} {list(rows.shape)}; pass bf16, fp16 or fp32, a row a token"
         )

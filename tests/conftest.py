@@ -12,6 +12,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+torch.set_num_threads(1)  # tests and ranks run side by side
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,15 +38,24 @@ def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def _torch_back_end(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def where(request, device, monkeypatch):
+    """The device on which each implementation runs."""
+    return _torch_back_end(monkeypatch) if request.param == "torch" else device
+
+
 @pytest.fixture(params=["torch", "portable", pytest.param("hopper", marks=pytest.mark.gpu)])
 def backend(request, device, monkeypatch):
-    """Each implementation that this machine can run."""
-    import triton
-    from cases import Backend
+    """The same, with each main loop that this machine can run."""
+    from cases import Backend  # it defines the kernels, so not before the lines above
 
     if request.param == "torch":
-        monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
-        return Backend(torch.device("cpu"), None)
+        return Backend(_torch_back_end(monkeypatch), None)
     if request.param == "hopper" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     return Backend(device, request.param)

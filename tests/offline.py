@@ -1,7 +1,32 @@
-"""Lets Triton compile for a GPU that is not there. Needs a process without TRITON_INTERPRET."""
+"""Compiles every kernel for a GPU that is not there, and prints what it finds as JSON.
 
+    python tests/offline.py 90
+
+It needs a process of its own, without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
 import triton
+from cases import KINDS, Backend, Case
 from triton.backends.compiler import GPUTarget
+
+import epmoe
+from epmoe.call import Call
+from epmoe.comm.arena import Arena
+from epmoe.comm.barrier import Barrier, Control
+from epmoe.comm.fabric import Agreement
+from epmoe.comm.peer import PeerTransport, Regions, carve
+from epmoe.comm.placement import Placement
+from epmoe.formats import Rows
+from epmoe.kernels.gemm import MAIN_LOOPS
+from epmoe.kernels.launch import compile_only
 
 
 class AbsentGpu:
@@ -19,5 +44,64 @@ class AbsentGpu:
 
 
 def target(architecture):
-    """After this, `compile_only()` compiles calls on CPU tensors for sm_<architecture>."""
+    """After this, `compile_only()` compiles calls on meta tensors for sm_<architecture>."""
     triton.runtime.driver.set_active(AbsentGpu(architecture))
+
+
+def call_layer(case, main_loop, ranks=0):
+    router = epmoe.Router(torch.ones(case.E, case.H, dtype=torch.bfloat16))
+    layer = case.layer(Backend(torch.device("cpu"), None), router=router).to("meta")
+    layer._main_loop = MAIN_LOOPS[main_loop]
+    x = torch.empty(0, case.H, dtype=torch.bfloat16, device="meta")
+    if ranks:
+        shape, placement = layer._shape, Placement(case.E, [[0], range(1, case.E)])
+        agreement = Agreement(0, shape, shape, placement, layer.experts.token_scale)
+        buffers = carve(shape, ranks, 0, 16, Regions(Arena(), Arena(), Arena()))
+        barrier = Barrier(Control.allocate(ranks, Arena()), Arena()((ranks,), torch.int64), 0, 1)
+        layer._local = PeerTransport(agreement, buffers, barrier, 0)
+    layer._run(Call(Rows(x), None, None, None, x.new_empty(0, dtype=torch.bool), x))
+
+
+def call_staging(hidden):
+    def empty(width, dtype):
+        return torch.empty(2, width, dtype=dtype, device="meta")
+
+    x, weights, ids = empty(hidden, torch.bfloat16), empty(8, torch.float32), empty(8, torch.int64)
+    sink = empty(hidden // 2, torch.uint8), empty(hidden // 16, torch.uint8)
+    padding = empty(1, torch.bool)[:, 0]
+    epmoe.staging.prepare_megamoe_nvfp4_inputs(x, weights, ids, *sink, ids, weights, padding)
+    epmoe.staging.prepare_megamoe_nvfp4_with_norm(x, x[0], 1e-6, 1, *sink)
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    found = {
+        "name": f"{kernel.src.fn.__module__}.{kernel.name}",
+        "shared": kernel.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b(?:ld|st|w?g?mma|tcgen05|griddep)[\w.]+", ptx))),
+    }
+    if "hopper" in found["name"]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "k.ptx").write_text(ptx)
+            command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx"]
+            log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+        found["serialized"] = "serialized" in log.stderr
+    return found
+
+
+def main(architecture):
+    target(architecture)
+    with compile_only() as kernels:
+        for main_loop in ("hopper", "portable") if architecture == 90 else ("portable",):
+            for kind in KINDS:
+                call_layer(Case(kind), main_loop)
+        for kind in ("nvfp4", "bf16"):
+            call_layer(Case(kind), "portable", ranks=3)
+        for activation in ("swigluoai", "gelu", "relu2_no_mul"):
+            call_layer(Case("bf16", activation=activation, biased=True), "portable")
+        call_staging(7168)
+    print(json.dumps([describe(kernel) for kernel in dict.fromkeys(kernels)]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -240,5 +240,4 @@ def test_casting_a_model_leaves_the_layer_as_it_is(backend):
     router = epmoe.Router(torch.randn(6, case.H), e_score_correction_bias=torch.randn(6))
     layer, x = case.layer(backend, router=router.to(backend.device)), case.batch(5).x
     want = layer(x.to(backend.device))
-    moved = torch.nn.Sequential(layer).cpu().half().to(backend.device) if backend.main_loop != "hopper" else layer.half()
-    assert same_bits(moved(x.to(backend.device)), want)
+    assert same_bits(torch.nn.Sequential(layer).half()(x.to(backend.device)), want)

@@ -60,23 +60,15 @@ NAMED = {
 }
 
 
-@pytest.fixture(scope="module", params=["triton", "torch"])
-def run(request, device):
+@pytest.fixture
+def run(where):
     """`Router.logits` and `Router.select` of one implementation. Results come back on the CPU."""
-    where = device if request.param == "triton" else torch.device("cpu")
-    interpreted = request.param == "triton" and device.type == "cpu"
 
     def logits(router, x):
-        router, x = router.to(where), x.to(where)
-        if interpreted:
-            return logits_kernel.project(x, router.weight, router.bias, router.logit_scale)
-        return router.logits(x).cpu()
+        return router.to(where).logits(x.to(where)).cpu()
 
     def select(router, z, top_k=K):
-        router, z = router.to(where), z.to(where)
-        if interpreted:
-            return routing.select(z, top_k, router.rule, router.e_score_correction_bias)
-        return tuple(part.cpu() for part in router.select(z, top_k))
+        return tuple(part.cpu() for part in router.to(where).select(z.to(where), top_k))
 
     return SimpleNamespace(logits=logits, select=select, device=where)
 

@@ -15,13 +15,6 @@ from epmoe.staging import prepare_megamoe_nvfp4_inputs, prepare_megamoe_nvfp4_wi
 from epmoe.staging.convert import convert
 
 
-@pytest.fixture
-def where(backend):
-    if backend.main_loop == "hopper":
-        pytest.skip("staging has one kernel for all GPUs")
-    return backend.device
-
-
 def buffers(tokens, hidden, top_k, device, margin=0):
     """Filled with 0xAB, as views with `margin` more columns on each side."""
     kinds = [(hidden // 2, torch.uint8), (hidden // 16, torch.uint8)]

@@ -17,7 +17,7 @@ class Cause(IntEnum):
 
 @triton.jit
 def word(cause: tl.tensor, phase: tl.tensor, culprit: tl.tensor, detail: tl.tensor) -> tl.tensor:
-    return cause | phase << 4 | culprit << 8 | detail << 20
+    return culprit << 8 | detail << 20 | phase << 4 | cause
 
 
 def encode(cause: Cause, culprit: int, detail: int = 0) -> int:

@@ -106,6 +106,14 @@ class ExpertGroup:
         self._seats.append(Seat(offer, weakref.ref(member)))
         return self._seats[-1]
 
+    def ready(self, seat: Seat) -> None:
+        """Called by a layer before each step."""
+        self.raise_if_failed()
+        if seat.transport is None:
+            self.warmup()
+            if seat.transport is None:
+                raise GroupError("this layer was refused at warm-up; build it again")
+
     def warmup(self) -> None:
         """Compare the ranks' layers, allocate for the largest, and compile.
 
@@ -123,7 +131,9 @@ class ExpertGroup:
                 self._connect(new, self.device)
                 self._compile(new)
         except BaseException:
-            for seat in new:  # all ranks refuse them alike; the older layers go on working
+            # All ranks refuse the new layers alike, and the older ones go on working.
+            del self._seats[-len(new) :]
+            for seat in new:
                 seat.transport = None
             raise
 

@@ -54,11 +54,16 @@ def compile_only() -> Iterator[list[Any]]:
     kernels: list[Any] = []
     token = _pending.set(kernels)
     try:
-        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             yield kernels
     finally:
         _pending.reset(token)
+    # Errors are raised here: inside, they would leave Triton's mode switched on.
     kernels[:] = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
+    if torch.cuda.is_available():
+        # Loading waits for the device, which must not happen while another rank waits there.
+        for kernel in kernels:
+            kernel[1, 1, 1]
 
 
 def as_constants(record: Any) -> Any:
@@ -71,7 +76,7 @@ def as_constants(record: Any) -> Any:
 
 def uses_triton(tensor: torch.Tensor) -> bool:
     """CPU tensors take the torch back end, unless Triton's interpreter is switched on."""
-    return tensor.is_cuda or bool(triton.knobs.runtime.interpret)
+    return not tensor.is_cpu or bool(triton.knobs.runtime.interpret)
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

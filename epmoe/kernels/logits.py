@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from epmoe.kernels import ptx
-from epmoe.kernels.launch import Kernel, is_compiling
+from epmoe.kernels.launch import Kernel, aligned, is_compiling, row_stride
 
 _SLICES = tl.constexpr(4)
 
@@ -101,8 +101,7 @@ def project(
 ) -> torch.Tensor:
     """scale * x @ weight.T + bias, from x [T, H] and a contiguous weight [E, H]: float32 [T, E]."""
     tokens, (experts, hidden) = len(x), weight.shape
-    if x.stride(1) != 1 or x.stride(0) % 16 or x.data_ptr() % 16:
-        x = x.clone(memory_format=torch.contiguous_format)  # rather than compile a slower kernel
+    x = aligned(x)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
 
     def programs(tile: Tile) -> int:
@@ -114,6 +113,6 @@ def project(
     best = next((tile for tile in tiles if programs(tile) <= _WAVE), tiles[-1])
     for tile in tiles if is_compiling() else (best,):
         _kernel(experts, hidden, tile, tf32)(
-            (programs(tile),), x, weight, bias, logits, tokens, x.stride(0), scale
+            (programs(tile),), x, weight, bias, logits, tokens, row_stride(x), scale
         )
     return logits

@@ -79,12 +79,12 @@ class Matrices:
         scales = None if self.scales is None else self.scales[expert]
         return self.split(PACKINGS[self.format].unpack(self.words[expert], scales)[:, : self.depth])
 
-    def dequantize(self) -> list[Tensor]:
-        """Each part as float32 [E, width, depth]."""
-        values = self.alphas.new_empty(self.parts, len(self.alphas), self.width, self.depth)
-        for expert, alphas in enumerate(self.alphas):
+    def dequantize(self, experts: range) -> list[Tensor]:
+        """Each part as float32 [experts, width, depth]."""
+        values = self.alphas.new_empty(self.parts, len(experts), self.width, self.depth)
+        for at, expert in enumerate(experts):
             for part, matrix in enumerate(self.decode(expert)):
-                values[part, expert] = matrix * alphas[part]
+                values[part, at] = matrix * self.alphas[expert, part]
         return list(values)
 
     def to(self, device: torch.device) -> "Matrices":

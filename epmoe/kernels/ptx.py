@@ -1,12 +1,14 @@
 """All inline PTX, and the operations that Triton's interpreter needs written another way."""
 
 import time
+from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_host_clock: Any = time.monotonic_ns if INTERPRETED else None  # the compiler would refuse it
 
 
 @triton.jit
@@ -79,11 +81,6 @@ def nanoseconds() -> tl.tensor:
         return tl.full((), _host_clock(), tl.int64)
     else:
         return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
-
-
-@triton.constexpr_function
-def _host_clock() -> int:
-    return time.monotonic_ns()
 
 
 @triton.jit

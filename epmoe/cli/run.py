@@ -1,0 +1,158 @@
+"""`epmoe run`"""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from epmoe import ExpertGroup, Experts, MoE, Router, reference
+from epmoe.cli import verify
+from epmoe.cli.ranks import positive
+from epmoe.comm.group import TRANSPORTS
+from epmoe.comm.heaps import HEAPS
+from epmoe.comm.ranks import Ranks
+from epmoe.comm.traffic import count_traffic
+from epmoe.errors import check_tensor
+from epmoe.formats import FAMILIES, FLOAT_DTYPES
+
+SUMMARY = "Run one layer across ranks, and check it against the reference."
+_E, _K, _H, _I = 16, 4, 512, 256  # of the seeded layer
+_TOKENS = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", help="a checkpoint folder or hub id (default: small seeded weights)")
+    add("--layer", type=int, help="which of the model's layers, from 0 (default: 0)")
+    add("--family", choices=FAMILIES, help="default: the checkpoint's own, or nvfp4")
+    tokens = parser.add_mutually_exclusive_group().add_argument
+    tokens("--tokens", type=positive, help=f"random tokens on each rank (default: {_TOKENS})")
+    tokens("--input", help="a safetensors file with one tensor [..., H], dealt out to the ranks")
+    add("--transport", choices=TRANSPORTS, default="auto")
+    add("--heap", choices=HEAPS, default="torch", help="the peer transport's symmetric memory")
+    add("--json", action="store_true", help="print one JSON object instead of the table")
+
+
+def run(options: argparse.Namespace, device: torch.device) -> int:
+    if options.model is None and options.layer is not None:
+        raise ValueError(f"got --layer {options.layer} without --model; say whose layer it is")
+    ranks = Ranks(None)
+    given = None if options.input is None else _read_tokens(options.input)
+    most = options.tokens or _TOKENS if given is None else math.ceil(len(given) / ranks.size)
+    settings = {"transport": options.transport, "heap": options.heap, "device": device}
+    with ExpertGroup(ranks, most, **settings) as group:
+        if options.model is None:
+            layer = _seeded_layer(options.family or "nvfp4", group, device)
+        else:
+            layer = MoE.from_pretrained(options.model, options.layer or 0, options.family, group)
+        hidden = layer.experts.hidden
+        if given is None:
+            given = _seeded(0, ranks.size * most, hidden).bfloat16()
+        check_tensor(f"the tensor in {options.input}", given, ("T", hidden), FLOAT_DTYPES)
+        report = _measure(layer, given.to(device), ranks)
+        report = {"model": options.model, "transport": group.transport, **report}
+    if ranks.rank == 0:
+        print(json.dumps(report) if options.json else _table(report), flush=True)
+    return 0 if report["ok"] else 1
+
+
+def _read_tokens(path: str) -> Tensor:
+    try:
+        tensors = list(load_file(path).items())
+    except SafetensorError as error:
+        raise ValueError(f"{path} is no complete safetensors file: {error}") from error
+    if len(tensors) != 1 or not tensors[0][1].numel() or not tensors[0][1].dim():
+        found = {name: list(tensor.shape) for name, tensor in tensors}
+        raise ValueError(f"{path} holds {found}; save one tensor of shape [..., H] in it")
+    return tensors[0][1].reshape(-1, tensors[0][1].shape[-1])
+
+
+def _seeded(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _seeded_layer(family: str, group: ExpertGroup, device: torch.device) -> MoE:
+    mine = list(group.local_experts(_E))
+    gate, up = (_seeded(1, 2, _E, _I, _H)[:, mine] * _H**-0.5).to(device)
+    down = (_seeded(2, _E, _H, _I)[mine] * _I**-0.5).to(device)
+    router = Router((_seeded(3, _E, _H) * _H**-0.5).bfloat16().to(device))
+    return MoE(Experts.from_dense(gate, up, down, family), _E, _K, group=group, router=router)
+
+
+def _measure(layer: MoE, tokens: Tensor, ranks: Ranks) -> dict[str, Any]:
+    """`tokens` are those of all ranks."""
+    x = tokens.tensor_split(ranks.size)[ranks.rank]
+    layer(x)
+    seconds = []
+    for _ in range(20 if x.is_cuda else 3):
+        layer.check()
+        ranks.gather(None)
+        start = time.perf_counter()
+        y = layer(x)
+        layer.check()
+        seconds.append(time.perf_counter() - start)
+    want = verify.expected_output(layer, tokens).tensor_split(ranks.size)[ranks.rank]
+    mine = (reference.row_errors(y.cpu(), want).tolist(), statistics.median(seconds), layer.held)
+    errors, times, held = zip(*ranks.gather(mine), strict=True)
+
+    owner = torch.empty(layer.num_experts, dtype=torch.int64)
+    for rank, ids in enumerate(held):
+        owner[list(ids)] = rank
+    owners = owner[verify.reference_routing(layer, tokens)[1].cpu()].tensor_split(ranks.size)
+    experts, is_peer = layer.experts, layer.group is not None and layer.group.transport == "peer"
+    traffic = count_traffic(owners, experts.family.tokens, experts.hidden, is_peer)
+    every_error = torch.tensor([error for own in errors for error in own])
+    return {
+        "ranks": ranks.size,
+        "family": experts.family.name,
+        "device": x.device.type,
+        "device_name": torch.cuda.get_device_name(x.device) if x.is_cuda else "CPU",
+        "kernels": layer.kernels,
+        "shape": {"H": experts.hidden, "I": experts.intermediate, "E": layer.num_experts, "K": layer.top_k},
+        "max_row_error": _finite(every_error.tolist()),
+        "ok": verify.is_acceptable(every_error, layer),
+        "per_rank": [
+            {
+                "tokens": len(errors[rank]),
+                "experts": len(held[rank]),
+                "max_row_error": _finite(errors[rank]),
+                "milliseconds": 1e3 * times[rank],
+                "bytes_sent": traffic[rank]._asdict(),
+            }
+            for rank in range(ranks.size)
+        ],
+    }
+
+
+def _finite(errors: list[float]) -> float | None:
+    """The largest error; JSON has no infinity."""
+    largest = max(errors, default=0.0)
+    return largest if math.isfinite(largest) else None
+
+
+def _table(report: dict[str, Any]) -> str:
+    def error(value: float | None) -> str:
+        return "NaN" if value is None else f"{value:.4f}"
+
+    shape = " ".join(f"{name}={size}" for name, size in report["shape"].items())
+    lines = [
+        f"{report['model'] or 'seeded weights'}: {shape}, {report['family']}",
+        f"{report['ranks']} x {report['device_name']}, {report['kernels']} kernels, "
+        f"{report['transport']} transport",
+        "",
+        "rank  tokens  experts  max row error  time (ms)  bytes sent",
+    ]
+    for rank, row in enumerate(report["per_rank"]):
+        lines.append(
+            f"{rank:4}{row['tokens']:8}{row['experts']:9}{error(row['max_row_error']):>15}"
+            f"{row['milliseconds']:11.3f}{sum(row['bytes_sent'].values()):12,}"
+        )
+    verdict = "ok: matches" if report["ok"] else "FAILED: differs from"
+    return "\n".join([*lines, "", f"{verdict} the reference, max row error {error(report['max_row_error'])}"])

@@ -1,0 +1,110 @@
+"""Ranks as real processes on loopback, with each transport and heap that this machine has."""
+
+import importlib.util
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+import triton
+from cases import Backend
+
+import epmoe
+from epmoe.comm.heaps import Heap
+
+
+def host_heap(ranks, size, device):
+    """Shared host memory, so that the interpreter can run the peer transport's own kernels."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"\xff" * size)  # NaN in every format
+        file.flush()
+        paths = ranks.gather(file.name)
+        views = [torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths]
+        ranks.gather(None)
+    return Heap(views)
+
+
+class Setup(NamedTuple):
+    transport: str
+    heap: object = "torch"
+    kernels: str = "gpu"  # or "interpreter", or "torch"
+    process_group: str = "gloo"
+
+    @property
+    def backend(self):
+        return Backend(torch.device("cuda:0" if self.kernels == "gpu" else "cpu"), None)
+
+    def group(self, max_tokens=40, **options):
+        options = {"transport": self.transport, "heap": self.heap, **options}
+        return epmoe.ExpertGroup(max_tokens=max_tokens, **options)
+
+
+_no_nvshmem = pytest.mark.skipif(not importlib.util.find_spec("nvshmem"), reason="needs nvshmem4py")
+CPU = pytest.param(Setup("auto", kernels="torch"), id="collective-cpu")
+PEER = [
+    pytest.param(Setup("peer", host_heap, "interpreter"), id="peer-host", marks=pytest.mark.interpreter),
+    pytest.param(Setup("peer"), id="peer-torch", marks=pytest.mark.gpu),
+]
+OTHERS = [
+    pytest.param(Setup("peer", "nvshmem"), id="peer-nvshmem", marks=[pytest.mark.gpu, _no_nvshmem]),
+    pytest.param(Setup("collective"), id="collective-gloo", marks=pytest.mark.gpu),
+    pytest.param(Setup("collective", process_group="nccl"), id="collective-nccl", marks=pytest.mark.gpu),
+    pytest.param(
+        Setup("collective", kernels="interpreter"), id="collective-kernels", marks=pytest.mark.interpreter
+    ),
+]
+
+
+def _rank_main(folder, rank, size, setup, function, arguments):
+    os.environ.update(
+        NCCL_HOSTID=f"rank{rank}",  # NCCL lets ranks share a GPU if they seem to be on two hosts
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo",
+        NVSHMEM_REMOTE_TRANSPORT="none",
+    )
+    warnings.filterwarnings("ignore", module="triton")
+    torch.set_num_threads(1)
+    triton.knobs.runtime.interpret = setup.kernels == "interpreter"
+    if setup.kernels == "gpu":
+        torch.cuda.set_device(0)
+    try:
+        dist.init_process_group(
+            setup.process_group, f"file://{folder}/store", timedelta(seconds=240), size, rank
+        )
+        function(setup, rank, size, *arguments)
+        dist.destroy_process_group()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+
+
+def run_ranks(size, setup, function, *arguments):
+    """Call `function(setup, rank, size, *arguments)` in each of `size` processes."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["epmoe", "pytest"])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            context.Process(target=_rank_main, args=(folder, rank, size, setup, function, arguments))
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + 300
+        while time.monotonic() < deadline and not any(process.exitcode for process in ranks):
+            if not any(process.is_alive() for process in ranks):
+                break
+            time.sleep(0.05)
+        codes = [process.exitcode for process in ranks]
+        for process in ranks:
+            process.kill()
+        errors = "\n".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
+        assert codes == [0] * size, f"exit codes {codes}\n{errors}"

@@ -1,0 +1,92 @@
+"""`epmoe run`, as users start it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from epmoe import cli
+from epmoe.comm.traffic import count_traffic
+from epmoe.formats import BF16, NVFP4
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def as_a_user(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+def report_of(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_own_ranks_with_seeded_weights():
+    report = report_of(sys.executable, "-m", "epmoe", "run", "--ranks", 3, "--json")
+    transport = "peer" if DEVICE == "cuda" else "collective"
+    wanted = {"ranks": 3, "family": "nvfp4", "transport": transport, "device": DEVICE, "ok": True}
+    assert wanted.items() <= report.items()
+    assert 0 < report["max_row_error"] < 0.05
+    assert [row["experts"] for row in report["per_rank"]] == [6, 5, 5]
+
+
+def test_torchrun_with_a_checkpoint_and_given_tokens(tmp_path):
+    tiny_models = pytest.importorskip("tiny_models")
+    model = tiny_models.save("deepseek_v3", tmp_path)
+    save_file({"x": torch.randn(1, 7, model.config.hidden_size)}, tmp_path / "x.tokens")
+    arguments = ["--model", tmp_path, "--layer", tiny_models.LAYER, "--input", tmp_path / "x.tokens"]
+    report = report_of("bash", ROOT / "launch/one_node.sh", 2, *arguments, "--json")
+    assert (report["ok"], report["family"]) == (True, "bf16")
+    assert [row["tokens"] for row in report["per_rank"]] == [4, 3]
+
+
+def test_the_table(capsys):
+    assert cli.main(["run", "--family", "nvfp4_a16", "--tokens", "5"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "seeded weights: H=512 I=256 E=16 K=4, nvfp4_a16"
+    assert lines[4].split()[:3] == ["0", "5", "16"] and lines[-1].startswith("ok")
+
+
+@pytest.mark.parametrize("factor", [0, 1.05, torch.nan])
+def test_a_wrong_output_fails(factor, monkeypatch, capsys):
+    forward = cli.run.MoE.forward
+    monkeypatch.setattr(cli.run.MoE, "forward", lambda self, x: forward(self, x) * factor)
+    assert cli.main(["run", "--tokens", "5", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["ok"] is False
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--layer", "3"], "got --layer 3 without --model"),
+        (["--model", "."], "config.json"),
+        (["--input", "absent"], "absent"),
+        (["--input", "text"], "text is no complete safetensors file"),
+        (["--input", "narrow"], "has shape [2, 64]; pass one of shape [T, 512]"),
+        (["--ranks", "257"], "pass at most 256"),
+    ],
+)
+def test_errors_are_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text("1, 2, 3")
+    save_file({"x": torch.ones(2, 64)}, "narrow")
+    assert cli.main(["run", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_traffic_counts_a_token_once_for_each_other_rank():
+    owners = [torch.tensor([[1, 1, 0], [2, 1, -1]]), torch.zeros(0, 3), torch.tensor([[0, 2, 2]])]
+    nvfp4 = count_traffic(owners, NVFP4, 64, routes_go_to_all=True)
+    assert nvfp4 == [(3 * 40, 48, 128), (0, 0, 3 * 128), (40, 24, 128)]
+    assert count_traffic(owners, BF16, 64, routes_go_to_all=False)[0] == (3 * 128, 36, 128)
