@@ -9,7 +9,7 @@ from epmoe.kernels import ptx
 @triton.jit
 def _times_sigmoid(value: tl.tensor, argument: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
     """value * sigmoid(SLOPE * argument)"""
-    return ptx.quick_divide(value, 1 + tl.exp2(argument * (-1.4426950408889634 * SLOPE)))
+    return value * ptx.reciprocal(1 + tl.exp2(argument * (-1.4426950408889634 * SLOPE)))
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _at_most(value: tl.tensor, limit: "tl.tensor | None") -> tl.tensor:
 @triton.jit
 def _within(value: tl.tensor, limit: "tl.tensor | None") -> tl.tensor:
     if limit is not None:
-        value = tl.maximum(tl.minimum(value, limit), -limit)
+        value = ptx.clamp(value, limit)
     return value
 
 

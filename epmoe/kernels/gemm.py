@@ -125,7 +125,7 @@ def _hopper_kernel(tiling: tilings.Tiling, vectors: int, output_bytes: int) -> K
     widest, blocks = tiling.widths[-1], tiling.multipliers * tiling.blocks
     block_bytes = 4 * vectors * VECTOR_WORDS.value + 2 * BLOCK_SCALES.value
     epilogue = tiling.multipliers * output_bytes * (1 << widest.bit_length() - 1)
-    room = _SHARED_MEMORY // tiling.programs - 2048 - epilogue
+    room = _SHARED_MEMORY // tiling.programs - epilogue - 1024 * (2 + tiling.multipliers)
     steps = tiling.steps
     # Wide weights get shorter stages; a multiplier needs two blocks in each to overlap its work.
     while (stages := room // (steps * (2 * SIDE * widest + blocks * block_bytes))) < 4:

@@ -23,6 +23,7 @@ class Ring(NamedTuple):
     tokens: Any  # for each of `_pieces(widest)`: bf16 [stages * steps, its tokens, 64]
     words: Any  # int32 [stages, blocks, steps * words of a block]
     scales: Any  # int16 [stages, blocks, steps * 128]
+    outputs: Any  # [multipliers, tokens of the largest piece, outputs of a block]
     full: Any  # a stage's barrier: the loader's 128 threads arrive as their copies land
     empty: Any  # a stage's barrier: each multiplier arrives when it has read the stage
 
@@ -196,14 +197,6 @@ def _accumulate(
 
 
 @gluon.jit
-def _transposed(outputs: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Through shared memory in one round; `convert_layout` would take many."""
-    BITS: gl.constexpr = outputs.dtype.primitive_bitwidth
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(min(128, outputs.shape[1] * BITS // 8), BITS, 2)
-    return gl.allocate_shared_memory(outputs.dtype, outputs.shape, SWIZZLED, outputs).load(LAYOUT)
-
-
-@gluon.jit
 def _run_job(
     problem: shared.Problem,
     ring: Ring,
@@ -244,8 +237,10 @@ def _run_job(
                 total *= row_scales[None, :]
             block = panel * (T.multipliers * T.blocks) + (FIRST_BLOCK + b)
             weight_rows = 64 * block + gl.arange(0, 64, gl.SliceLayout(1, total.type.layout))
-            outputs = shared.activate(problem, total, expert, weight_rows)
-            outputs = _transposed(outputs, OUT)
+            # `convert_layout` would transpose in many small rounds, with barriers in each.
+            transposer = ring.outputs.index(FIRST_BLOCK // T.blocks).slice(0, PIECES[i][1])
+            transposer.store(shared.activate(problem, total, expert, weight_rows))
+            outputs = transposer.load(OUT)
             feature = block * problem.outputs + gl.arange(0, problem.outputs, gl.SliceLayout(0, OUT))
             gl.store(
                 problem.out + offsets[:, None] + feature[None, :],
@@ -312,6 +307,8 @@ def gemm_kernel(
     WORDS: gl.constexpr = problem.vectors * VECTOR_WORDS
     PIECES: gl.constexpr = _pieces(T.widths[-1])
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    OUTPUT: gl.constexpr = gl.bfloat16 if problem.out_scales is None else gl.float32
+    BITS: gl.constexpr = OUTPUT.primitive_bitwidth
     tokens = ()
     for i in gl.static_range(len(PIECES)):
         tokens += (
@@ -323,6 +320,11 @@ def gemm_kernel(
         tokens,
         gl.allocate_shared_memory(gl.int32, [T.stages, BLOCKS, T.steps * WORDS], FLAT),
         gl.allocate_shared_memory(gl.int16, [T.stages, BLOCKS, T.steps * BLOCK_SCALES], FLAT),
+        gl.allocate_shared_memory(
+            OUTPUT,
+            [T.multipliers, PIECES[0][1], problem.outputs],
+            gl.NVMMASharedLayout(min(128, problem.outputs * BITS // 8), BITS, 2),
+        ),
         gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout()),
     )

@@ -56,7 +56,8 @@ def quantize(blocks: tl.tensor, largest: tl.tensor, scale: tl.tensor) -> tuple[t
     wanted = largest * tl.div_rn(1.0, _LARGEST_CODE * scale)
     clamped = tl.minimum(tl.maximum(wanted, _SMALLEST_SCALE), _LARGEST_SCALE)
     block_scales = tl.fma(largest, 0.0, _round(clamped, 3, 2.0**-6))
-    scaled = ptx.divide(blocks, tl.expand_dims(block_scales * scale, -1), _LARGEST_CODE)
+    divisor = tl.expand_dims(block_scales * scale, -1)
+    scaled = ptx.divide(ptx.clamp(blocks, _LARGEST_CODE * divisor), divisor)
     return _round(scaled, 1, 1.0), block_scales
 
 

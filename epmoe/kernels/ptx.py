@@ -114,27 +114,36 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide(value: tl.tensor, divisor: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """The rounded quotient, clamped to +-LIMIT. Quick when many values share one divisor."""
-    if INTERPRETED:  # its fma rounds twice
-        quotient = value / divisor
+def reciprocal(value: tl.tensor) -> tl.tensor:
+    """To 1 ulp, and 0 where it would be subnormal."""
+    if INTERPRETED:
+        return 1.0 / value
     else:
-        inverse = tl.div_rn(1.0, divisor)
-        # Bounded, so that an overflow cannot turn into NaN in the correction.
-        estimate = tl.clamp(value * inverse, -2 * LIMIT, 2 * LIMIT)
-        quotient = tl.fma(tl.fma(-estimate, divisor, value), inverse, estimate)
-    return tl.clamp(quotient, -LIMIT, LIMIT)
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], tl.float32, True, 1
+        )
 
 
 @triton.jit
-def quick_divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The quotient to 2 ulp, for a divisor of 1 or more."""
-    if INTERPRETED:
+def divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The rounded quotient, in three instructions a value when many share one divisor."""
+    if INTERPRETED:  # its fma rounds twice
         return value / divisor
     else:
-        return value * tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1
+        inverse = reciprocal(divisor)
+        estimate = value * inverse
+        return tl.fma(tl.fma(estimate, divisor * -1.0, value), inverse, estimate)
+
+
+@triton.jit
+def clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """To the range from -limit to limit, in one instruction where there is one."""
+    if not INTERPRETED and cuda_capability_geq(8, 6):
+        return tl.inline_asm_elementwise(
+            "min.xorsign.abs.f32 $0, $1, $2;", "=f,f,f", [value, limit], tl.float32, True, 1
         )
+    else:
+        return tl.maximum(tl.minimum(value, limit), -limit)
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def _exponential(z: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(z: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    return ptx.quick_divide(1.0, 1.0 + tl.exp(-z))
+    return ptx.reciprocal(1.0 + tl.exp(-z))
 
 
 @triton.jit

@@ -15,11 +15,10 @@ from epmoe.staging import row as one_row
 from epmoe.staging.row import Norm, Strided
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _convert_kernel(
     source: Strided,
     sink: Strided,
-    rows: tl.tensor,
     segments: Segments,
     slots: tl.tensor,
     norm: Norm,
@@ -30,7 +29,10 @@ def _convert_kernel(
     BLOCKS: tl.constexpr,
 ) -> None:
     ptx.follow_previous_kernel()
-    for index in range(tl.program_id(0), count_rows(segments, rows), tl.num_programs(0)):
+    # Without segments there is a program for each row. Saying so spares the loop's registers.
+    first, stride = tl.program_id(0), tl.num_programs(0)
+    for turn in range(1 if segments is None else tl.cdiv(count_rows(segments, 0) - first, stride)):
+        index = first + turn * stride
         row = find_row(segments, index)[2]
         wanted = True
         if slots is not None:
@@ -69,7 +71,7 @@ def convert(
     rows = len(source.data)
     programs = rows if segments is None else min(rows, 32 * processors(sink.data.device))
     kernel = _kernel(fmt.scaled, 0 if slots is None else slots.shape[1], source.width)
-    kernel((programs,), Strided.of(source), Strided.of(sink), rows, segments, slots, norm, scale)
+    kernel((programs,), Strided.of(source), Strided.of(sink), segments, slots, norm, scale)
 
 
 def _convert_in_torch(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.errors import check_tensor, check_width, check_writable_rows
+from epmoe.errors import check_integer, check_tensor, check_width, check_writable_rows
 from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
 from epmoe.kernels import ptx
 from epmoe.kernels.launch import Kernel, aligned, uses_triton
@@ -21,43 +21,36 @@ from epmoe.staging.row import Norm, Strided
 
 
 @triton.jit
-def _copy_routing(
-    source: tl.tuple, sink: tl.tuple, padded: tl.tensor, BLANK: tl.constexpr, top_k: tl.tensor
-) -> None:
-    """Each of `source` and `sink` is a pointer and its two strides."""
-    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
-    for first in range(0, top_k, 32):
-        inside = first + k < top_k
-        values = tl.load(source[0] + token * source[1] + (first + k) * source[2], inside)
-        if values.dtype.is_floating():
-            values = ptx.narrow(tl.where(padded, BLANK, ptx.widen(values)), sink[0].dtype.element_ty)
-        else:
-            values = tl.where(padded, BLANK, values)
-        tl.store(sink[0] + token * sink[1] + (first + k) * sink[2], values, inside)
+def _row_of(matrix: tl.tuple, token: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """`matrix` is a pointer and its two strides."""
+    return matrix[0] + token.to(tl.int64) * matrix[1] + k * matrix[2]
 
 
-@triton.jit(do_not_specialize=["padding", "top_k"])
+@triton.jit(do_not_specialize=["padding"])
 def _inputs_kernel(
     source: Strided,
     sink: Strided,
     routing: tl.tuple,
     padding: tl.tensor,
-    top_k: tl.tensor,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     ptx.follow_previous_kernel()
-    token = tl.program_id(0)
+    token, k = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
+    ids = tl.load(_row_of(routing[0], token, k), k < TOP_K)
+    weights = tl.load(_row_of(routing[1], token, k), k < TOP_K)
+    padded = False if padding is None else tl.load(padding + token) != 0
     payload = one_row.read(source, token, None, 1.0, True, True, WIDTH, BLOCKS)
     one_row.write(sink, token, 0, payload, WIDTH)
-    padded = False if padding is None else tl.load(padding + token) != 0
-    _copy_routing(routing[0], routing[1], padded, -1, top_k)
-    _copy_routing(routing[2], routing[3], padded, 0.0, top_k)
+    weights = ptx.narrow(tl.where(padded, 0.0, ptx.widen(weights)), routing[3][0].dtype.element_ty)
+    tl.store(_row_of(routing[2], token, k), tl.where(padded, -1, ids), k < TOP_K)
+    tl.store(_row_of(routing[3], token, k), weights, k < TOP_K)
 
 
 @cache
-def _kernel(width: int) -> Kernel:
-    return Kernel(_inputs_kernel, **one_row.row_options(width))
+def _kernel(top_k: int, width: int) -> Kernel:
+    return Kernel(_inputs_kernel, TOP_K=top_k, **one_row.row_options(width))
 
 
 def packed_rows(x_packed: Tensor, x_sf: Tensor, shape: torch.Size, device: torch.device) -> Rows:
@@ -92,6 +85,7 @@ def prepare_megamoe_nvfp4_inputs(
     sink = packed_rows(x_packed, x_sf, hidden_states.shape, device)
     check_tensor("topk_ids", topk_ids, (tokens, "K"), ID_DTYPES, device)
     shape = tuple(topk_ids.shape)
+    check_integer("the number of ids for each token", shape[1], 1, 1024)
     check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, device)
     # Narrowing could turn an id that is out of range into one that is not.
     check_tensor("topk_idx_out", topk_idx_out, shape, {torch.int64, topk_ids.dtype}, device)
@@ -101,10 +95,10 @@ def prepare_megamoe_nvfp4_inputs(
         is_padding = is_padding.contiguous()
 
     if uses_triton(hidden_states):
-        parts = (topk_ids, topk_idx_out, topk_weights, topk_weights_out)
+        parts = (topk_ids, topk_weights, topk_idx_out, topk_weights_out)
         routing = tuple((part, *part.stride()) for part in parts)
-        arguments = (Strided.of(source), Strided.of(sink), routing, is_padding, shape[1])
-        _kernel(source.width)((tokens,), *arguments)
+        arguments = (Strided.of(source), Strided.of(sink), routing, is_padding)
+        _kernel(shape[1], source.width)((tokens,), *arguments)
     else:
         convert(source, sink, NVFP4, 1.0)
         topk_idx_out.copy_(topk_ids)
