@@ -26,7 +26,9 @@ class Call(NamedTuple):
 
     def kind(self) -> tuple[Any, ...]:
         """Calls of one kind run the same kernels."""
-        return tuple([None if part is None else part.dtype for part in (self.tokens.data, *self[1:])])
+        return tuple(
+            [None if part is None else part.dtype for part in (self.tokens.data, *self[1:])]
+        )
 
     def emptied(self) -> "Call":
         rest = (None if part is None else part[:0] for part in self[1:])
@@ -59,7 +61,9 @@ def check_call(
         tokens, dtype = Rows(aligned(_rows(x))), x.dtype
     count = lead.numel()
     if count * shape.top_k > _MAX_ROUTES:
-        raise ValueError(f"got {count} tokens; split them into calls of {_MAX_ROUTES // shape.top_k}")
+        raise ValueError(
+            f"got {count} tokens; split them into calls of {_MAX_ROUTES // shape.top_k}"
+        )
 
     def flat(name: str, tensor: Tensor, last: tuple[int, ...], dtypes: Any) -> Tensor:
         """Given for each token, with x's leading dimensions or with those flattened."""

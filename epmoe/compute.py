@@ -1,60 +1,97 @@
 """One rank's share of a step: from its inbox, through FC1 and FC2, to the returns."""
 
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
+
 import torch
 
 from epmoe.comm.transport import Inbox
+from epmoe.errors import lookup
 from epmoe.experts import Experts
 from epmoe.formats import Rows
 from epmoe.kernels import cpu, plan
-from epmoe.kernels.gemm import MainLoop, describe
+from epmoe.kernels.hopper import Hopper
 from epmoe.kernels.launch import is_compiling, uses_triton
+from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.portable import Portable
+from epmoe.kernels.problem import Problem
 from epmoe.staging.convert import convert
 
-
-def run_experts(
-    inbox: Inbox, experts: Experts, token_scale: float | None, main_loop: type[MainLoop]
-) -> None:
-    if not experts.count:
-        return
-    if not uses_triton(inbox.returns):
-        _run_in_torch(inbox, experts, token_scale)
-    elif is_compiling():
-        for loop in main_loop.every():
-            _run(inbox, experts, token_scale, loop)
-    else:
-        _run(inbox, experts, token_scale, main_loop.choose(inbox.expected, experts.count))
+MAIN_LOOPS: dict[str, type[MainLoop]] = {loop.name: loop for loop in (Hopper, Portable)}
 
 
-def _operand(inbox: Inbox, experts: Experts, token_scale: float | None) -> Rows:
-    """The tokens in bf16, rounded to the family's format. Each is converted once, not K times."""
-    converted = inbox.workspace.tokens
-    if converted is None:
-        return inbox.rows
-    slots = None if inbox.segments is None else inbox.routes.ids
-    fmt = experts.family.tokens
-    convert(inbox.rows, converted, fmt, token_scale, segments=inbox.segments, slots=slots)
-    return converted
+def find_main_loop(name: str | None, device: torch.device) -> type[MainLoop]:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if name is None:
+        return Hopper if is_hopper else Portable
+    if lookup("main_loop", name, MAIN_LOOPS) is Hopper and not is_hopper:
+        raise ValueError(f"main_loop={name!r} does not run on {device}; use 'portable'")
+    return MAIN_LOOPS[name]
 
 
-def _run(inbox: Inbox, experts: Experts, token_scale: float | None, loop: MainLoop) -> None:
-    order, converted, middle = inbox.workspace
-    hints = (experts.hidden, loop.widest, inbox.expected)
-    plan.fill(order, inbox.routes, inbox.segments, inbox.peers, *hints)
-    x = _operand(inbox, experts, token_scale)
-    fc1 = describe(x, order.sources, experts.fc1, middle.data, None)
-    loop(order.tiles, fc1, tiles_settled=converted is not None and len(x.data) > 0)
-    if middle.row_scales is not None:  # a row's own scale needs the whole row
-        convert(Rows(middle.data), middle, experts.family.intermediate, None, segments=order.places)
-    fc2 = describe(middle, None, experts.fc2, inbox.returns, order.targets)
-    loop(order.tiles, fc2, tiles_settled=True)
+class Gemms(NamedTuple):
+    widest: int
+    fc1: Launcher
+    fc2: Launcher
 
 
-def _run_in_torch(inbox: Inbox, experts: Experts, token_scale: float | None) -> None:
-    x, top_k = _operand(inbox, experts, token_scale), inbox.routes.ids.shape[1]
-    for expert, routes in cpu.group_by_expert(inbox.routes):
-        middle = Rows(cpu.multiply(x.select(routes // top_k), experts.fc1, expert))
-        if inbox.workspace.middle.row_scales is not None:
-            scaled = Rows(middle.data, None, torch.empty(len(routes), dtype=torch.float32))
-            convert(middle, scaled, experts.family.intermediate, None)
-            middle = scaled
-        inbox.returns[routes] = cpu.multiply(middle, experts.fc2, expert)
+def _bind(experts: Experts, first: MainLoop, second: MainLoop) -> Gemms:
+    return Gemms(first.widest, first.bind(experts.fc1), second.bind(experts.fc2))
+
+
+class Compute:
+    def __init__(self, experts: Experts, main_loop: type[MainLoop]) -> None:
+        self.experts, self.main_loop = experts, main_loop
+        self._bind = bind = cache(partial(_bind, experts))
+        self._choose = lru_cache(4096)(
+            lambda routes: bind(*main_loop.choose(routes, experts.fc1, experts.fc2))
+        )
+
+    def __call__(self, inbox: Inbox, token_scale: float | None) -> None:
+        if not uses_triton(inbox.returns):
+            self._run_in_torch(inbox, token_scale)
+        elif not self.experts.count:
+            self._plan(inbox, plan.GRANULE.value)  # `finalize` relies on a kernel before it
+        elif is_compiling():
+            for loop in self.main_loop.every():
+                self._run(inbox, token_scale, self._bind(loop, loop))
+        elif inbox.returns.shape[0]:
+            self._run(inbox, token_scale, self._choose(inbox.expected))
+
+    def _run(self, inbox: Inbox, token_scale: float | None, gemms: Gemms) -> None:
+        experts, (order, converted, middle) = self.experts, inbox.workspace
+        self._plan(inbox, gemms.widest)
+        x = self._operand(inbox, token_scale)
+        fc1 = Problem.of(experts.fc1, x, order.sources, middle.data, None)
+        gemms.fc1(order.tiles, fc1, converted is not None)
+        if middle.row_scales is not None:  # a row's own scale needs the whole row
+            fmt = experts.family.intermediate
+            convert(Rows(middle.data), middle, fmt, None, segments=order.places)
+        fc2 = Problem.of(experts.fc2, middle, None, inbox.returns, order.targets)
+        gemms.fc2(order.tiles, fc2, True)
+
+    def _plan(self, inbox: Inbox, widest: int) -> None:
+        sizes = (self.experts.hidden, widest, inbox.expected)
+        plan.fill(inbox.workspace.plan, inbox.routes, inbox.segments, inbox.peers, *sizes)
+
+    def _operand(self, inbox: Inbox, token_scale: float | None) -> Rows:
+        """The tokens in bf16, rounded to the family's format: once each, not K times."""
+        converted, fmt = inbox.workspace.tokens, self.experts.family.tokens
+        if converted is None:
+            return inbox.rows
+        slots = None if inbox.segments is None else inbox.routes.ids
+        convert(inbox.rows, converted, fmt, token_scale, segments=inbox.segments, slots=slots)
+        return converted
+
+    def _run_in_torch(self, inbox: Inbox, token_scale: float | None) -> None:
+        experts, top_k = self.experts, inbox.routes.ids.shape[1]
+        x = self._operand(inbox, token_scale)
+        for expert, routes in cpu.group_by_expert(inbox.routes):
+            middle = Rows(cpu.multiply(x.select(routes // top_k), experts.fc1, expert))
+            if inbox.workspace.middle.row_scales is not None:
+                scaled = Rows(
+                    middle.data, None, middle.data.new_empty(len(routes), dtype=torch.float32)
+                )
+                convert(middle, scaled, experts.family.intermediate, None)
+                middle = scaled
+            inbox.returns[routes] = cpu.multiply(middle, experts.fc2, expert)

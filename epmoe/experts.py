@@ -190,7 +190,9 @@ def _each(name: str, values: float | Sequence[float] | Tensor, count: int) -> Te
     """One number for all experts, or one for each, as float32 [count]."""
     tensor = torch.as_tensor(values).detach().float().flatten()
     if len(tensor) not in (1, count):
-        raise ValueError(f"{name} has {len(tensor)} values; pass 1, or {count}: one for each expert")
+        raise ValueError(
+            f"{name} has {len(tensor)} values; pass 1, or {count}: one for each expert"
+        )
     return tensor.expand(count)
 
 

@@ -13,12 +13,11 @@ from epmoe.comm.fabric import Inputs
 from epmoe.comm.group import ExpertGroup
 from epmoe.comm.placement import MAX_EXPERTS, Placement, held_experts
 from epmoe.comm.transport import LocalTransport, Transport
-from epmoe.compute import run_experts
-from epmoe.errors import check_integer, lookup
+from epmoe.compute import Compute, find_main_loop
+from epmoe.errors import check_integer
 from epmoe.experts import Experts
 from epmoe.formats import Rows
 from epmoe.kernels.finalize import finalize
-from epmoe.kernels.gemm import MAIN_LOOPS, default_main_loop
 from epmoe.kernels.launch import compile_only, uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
 from epmoe.kernels.workspace import LayerShape
@@ -114,12 +113,8 @@ class MoE(torch.nn.Module):
         return cls(**load_layer(model, layer, family, group, device), group=group)
 
     def _bind_to_device(self) -> None:
-        device, name = self.experts.device, self._main_loop_name
-        self._main_loop = default_main_loop(device)
-        if name is not None and lookup("main_loop", name, MAIN_LOOPS) is not self._main_loop:
-            if name != "portable":
-                raise ValueError(f"main_loop={name!r} does not run on {device}; use 'portable'")
-            self._main_loop = MAIN_LOOPS[name]
+        device = self.experts.device
+        self._compute = Compute(self.experts, find_main_loop(self._main_loop_name, device))
         table = Placement(self.num_experts, [self.held]).table(device)
         self._local = LocalTransport(self._shape, self.experts.token_scale, table)
         pinned = device.type == "cuda"
@@ -190,7 +185,7 @@ class MoE(torch.nn.Module):
         routes = Routes(ids, call.padding, transport.table, self.num_experts)
 
         inbox = transport.dispatch(tokens, routes)  # [T, H] -> the rows that this rank serves
-        run_experts(inbox, self.experts, transport.token_scale, self._main_loop)
+        self._compute(inbox, transport.token_scale)  # FC1, activation, FC2
         rows, failure = transport.combine(inbox)  # -> [T * K, H], unweighted
         finalize(rows, routes, weights, shared, failure, self._bad_id, call.out)
 
@@ -247,7 +242,7 @@ class MoE(torch.nn.Module):
     @property
     def kernels(self) -> str:
         """Which GEMM runs: "hopper", "portable" or "torch"."""
-        return self._main_loop.name if uses_triton(self.experts.fc1.words) else "torch"
+        return self._compute.main_loop.name if uses_triton(self.experts.fc1.words) else "torch"
 
     def extra_repr(self) -> str:
         return f"{self.experts}, num_experts={self.num_experts}, top_k={self.top_k}"

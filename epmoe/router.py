@@ -217,7 +217,9 @@ def _check_range(name: str, value: int, limit: int) -> None:
 
 
 def _check_tensor(name: str, tensor: torch.Tensor | None, **sizes: int) -> None:
-    if tensor is not None and (tensor.shape != (*sizes.values(),) or tensor.dtype not in FLOAT_DTYPES):
+    if tensor is not None and (
+        tensor.shape != (*sizes.values(),) or tensor.dtype not in FLOAT_DTYPES
+    ):
         raise ValueError(
             f"the router's {name} is {tensor.dtype} {list(tensor.shape)}; pass bf16, fp16 or fp32 "
             f"of [{', '.join(sizes)}] = {list(sizes.values())}"

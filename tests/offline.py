@@ -1,6 +1,6 @@
 """Compiles every kernel for a GPU that is not there, and prints what it finds as JSON.
 
-    python tests/offline.py 90
+    python tests/offline.py 90 [KIND ...]
 
 It needs a process of its own, without TRITON_INTERPRET.
 """
@@ -24,8 +24,8 @@ from epmoe.comm.barrier import Barrier, Control
 from epmoe.comm.fabric import Agreement
 from epmoe.comm.peer import PeerTransport, Regions, carve
 from epmoe.comm.placement import Placement
+from epmoe.compute import MAIN_LOOPS, Compute
 from epmoe.formats import Rows
-from epmoe.kernels.gemm import MAIN_LOOPS
 from epmoe.kernels.launch import compile_only
 
 
@@ -51,7 +51,7 @@ def target(architecture):
 def call_layer(case, main_loop, ranks=0):
     router = epmoe.Router(torch.ones(case.E, case.H, dtype=torch.bfloat16))
     layer = case.layer(Backend(torch.device("cpu"), None), router=router).to("meta")
-    layer._main_loop = MAIN_LOOPS[main_loop]
+    layer._compute = Compute(layer.experts, MAIN_LOOPS[main_loop])
     x = torch.empty(0, case.H, dtype=torch.bfloat16, device="meta")
     if ranks:
         shape, placement = layer._shape, Placement(case.E, [[0], range(1, case.E)])
@@ -89,12 +89,13 @@ def describe(kernel):
     return found
 
 
-def main(architecture):
+def main(architecture, kinds):
     target(architecture)
     with compile_only() as kernels:
-        for main_loop in ("hopper", "portable") if architecture == 90 else ("portable",):
-            for kind in KINDS:
-                call_layer(Case(kind), main_loop)
+        for kind in kinds:
+            call_layer(Case(kind), "portable")
+            if architecture == 90:
+                call_layer(Case(kind), "hopper")
         for kind in ("nvfp4", "bf16"):
             call_layer(Case(kind), "portable", ranks=3)
         for activation in ("swigluoai", "gelu", "relu2_no_mul"):
@@ -104,4 +105,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] or KINDS)

@@ -50,15 +50,21 @@ class Setup(NamedTuple):
 _no_nvshmem = pytest.mark.skipif(not importlib.util.find_spec("nvshmem"), reason="needs nvshmem4py")
 CPU = pytest.param(Setup("auto", kernels="torch"), id="collective-cpu")
 PEER = [
-    pytest.param(Setup("peer", host_heap, "interpreter"), id="peer-host", marks=pytest.mark.interpreter),
+    pytest.param(
+        Setup("peer", host_heap, "interpreter"), id="peer-host", marks=pytest.mark.interpreter
+    ),
     pytest.param(Setup("peer"), id="peer-torch", marks=pytest.mark.gpu),
 ]
 OTHERS = [
     pytest.param(Setup("peer", "nvshmem"), id="peer-nvshmem", marks=[pytest.mark.gpu, _no_nvshmem]),
     pytest.param(Setup("collective"), id="collective-gloo", marks=pytest.mark.gpu),
-    pytest.param(Setup("collective", process_group="nccl"), id="collective-nccl", marks=pytest.mark.gpu),
     pytest.param(
-        Setup("collective", kernels="interpreter"), id="collective-kernels", marks=pytest.mark.interpreter
+        Setup("collective", process_group="nccl"), id="collective-nccl", marks=pytest.mark.gpu
+    ),
+    pytest.param(
+        Setup("collective", kernels="interpreter"),
+        id="collective-kernels",
+        marks=pytest.mark.interpreter,
     ),
 ]
 
@@ -93,7 +99,9 @@ def run_ranks(size, setup, function, *arguments):
     context.set_forkserver_preload(["epmoe", "pytest"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            context.Process(target=_rank_main, args=(folder, rank, size, setup, function, arguments))
+            context.Process(
+                target=_rank_main, args=(folder, rank, size, setup, function, arguments)
+            )
             for rank in range(size)
         ]
         for process in ranks:

@@ -44,7 +44,14 @@ def test_torchrun_with_a_checkpoint_and_given_tokens(tmp_path):
     tiny_models = pytest.importorskip("tiny_models")
     model = tiny_models.save("deepseek_v3", tmp_path)
     save_file({"x": torch.randn(1, 7, model.config.hidden_size)}, tmp_path / "x.tokens")
-    arguments = ["--model", tmp_path, "--layer", tiny_models.LAYER, "--input", tmp_path / "x.tokens"]
+    arguments = [
+        "--model",
+        tmp_path,
+        "--layer",
+        tiny_models.LAYER,
+        "--input",
+        tmp_path / "x.tokens",
+    ]
     report = report_of("bash", ROOT / "launch/one_node.sh", 2, *arguments, "--json")
     assert (report["ok"], report["family"]) == (True, "bf16")
     assert [row["tokens"] for row in report["per_rank"]] == [4, 3]

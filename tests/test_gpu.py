@@ -3,11 +3,20 @@
 import pytest
 import torch
 import triton
-from cases import KINDS, Backend, Case, assert_rows_close, columns, probe_batch, probe_layer, same_bits
+from cases import (
+    KINDS,
+    Backend,
+    Case,
+    assert_rows_close,
+    columns,
+    probe_batch,
+    probe_layer,
+    same_bits,
+)
 
 import epmoe
 from epmoe import reference
-from epmoe.kernels.gemm import MAIN_LOOPS, default_main_loop
+from epmoe.compute import MAIN_LOOPS, find_main_loop
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +29,7 @@ def gpu(device):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", MAIN_LOOPS)
 def test_no_tiling_and_no_batch_changes_a_bit(device, name, kind, monkeypatch):
-    if name not in ("portable", default_main_loop(device).name):
+    if name not in ("portable", find_main_loop(None, device).name):
         pytest.skip(f"this GPU cannot run the {name} main loop")
     case = Case(kind, H=1040, I=720, E=24, K=2)
     batch = case.batch(1200)
@@ -32,8 +41,8 @@ def test_no_tiling_and_no_batch_changes_a_bit(device, name, kind, monkeypatch):
     for tokens in (1, 5, 70, 500):
         assert same_bits(batch.rows(slice(tokens)).through(layer), want[:tokens])
     for loop in MAIN_LOOPS[name].every():
-        monkeypatch.setattr(MAIN_LOOPS[name], "choose", lambda *_, loop=loop: loop)
-        assert same_bits(batch.through(layer), want), loop
+        monkeypatch.setattr(MAIN_LOOPS[name], "choose", lambda *_, loop=loop: [loop] * 2)
+        assert same_bits(batch.through(case.layer(Backend(device, name))), want), loop
 
 
 @pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
@@ -78,7 +87,9 @@ def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind, monkey
     batch.rows(slice(2)).through(layer)
     layer(batch.x[:2])
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
     torch.cuda.set_sync_debug_mode("error")
     try:
         for tokens in [*range(300), 4096]:

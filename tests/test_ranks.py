@@ -119,7 +119,9 @@ def _calibration(setup, rank, size):
     batch = probe_batch(v=(0.3, 5))
     with setup.group() as group:
         layer = epmoe.MoE(experts(torch.tensor(group.local_experts(8))), 8, 2, group=group)
-        assert same_bits(batch.through(layer), batch.through(epmoe.MoE(experts(torch.arange(8)), 8, 2)))
+        assert same_bits(
+            batch.through(layer), batch.through(epmoe.MoE(experts(torch.arange(8)), 8, 2))
+        )
 
 
 @main_setups
@@ -250,7 +252,9 @@ def _mesh(setup, rank, size):
     with pytest.raises(ValueError, match="the mesh has 2 dimensions"):
         epmoe.ExpertGroup(mesh)
     with pytest.raises(ValueError, match="transport='peer' cannot run: rank 0 has no GPU"):
-        case.batch(1).through(case.layer(setup.backend, epmoe.ExpertGroup(mesh["ep"], transport="peer")))
+        case.batch(1).through(
+            case.layer(setup.backend, epmoe.ExpertGroup(mesh["ep"], transport="peer"))
+        )
     with epmoe.ExpertGroup(mesh["ep"], max_tokens=8) as group:
         assert (group.rank, group.size) == (rank // 2, 2)
         batch = case.batch(5, rank)

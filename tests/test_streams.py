@@ -46,7 +46,10 @@ def test_many_steps_with_delays_and_no_host_synchronization(device):
     world, chance = StreamWorld(4, max_tokens=64), random.Random(0)
     layers = [[case.layer(gpu, group) for group in world.groups] for case in cases]
     batches = [[case.batch(n).to(device) for n in (0, 1, 17, 64)] for case in cases]
-    want = [[b.through(case.layer(gpu)) for b in each] for case, each in zip(cases, batches, strict=True)]
+    want = [
+        [b.through(case.layer(gpu)) for b in each]
+        for case, each in zip(cases, batches, strict=True)
+    ]
     world.warmup()
     torch.cuda._sleep(1)  # loading a kernel waits for the device, so do it while no rank waits
 

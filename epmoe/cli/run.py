@@ -115,7 +115,12 @@ def _measure(layer: MoE, tokens: Tensor, ranks: Ranks) -> dict[str, Any]:
         "device": x.device.type,
         "device_name": torch.cuda.get_device_name(x.device) if x.is_cuda else "CPU",
         "kernels": layer.kernels,
-        "shape": {"H": experts.hidden, "I": experts.intermediate, "E": layer.num_experts, "K": layer.top_k},
+        "shape": {
+            "H": experts.hidden,
+            "I": experts.intermediate,
+            "E": layer.num_experts,
+            "K": layer.top_k,
+        },
         "max_row_error": _finite(every_error.tolist()),
         "ok": verify.is_acceptable(every_error, layer),
         "per_rank": [
@@ -155,4 +160,6 @@ def _table(report: dict[str, Any]) -> str:
             f"{row['milliseconds']:11.3f}{sum(row['bytes_sent'].values()):12,}"
         )
     verdict = "ok: matches" if report["ok"] else "FAILED: differs from"
-    return "\n".join([*lines, "", f"{verdict} the reference, max row error {error(report['max_row_error'])}"])
+    return "\n".join(
+        [*lines, "", f"{verdict} the reference, max row error {error(report['max_row_error'])}"]
+    )

@@ -33,7 +33,9 @@ def reference_routing(layer: MoE, x: Tensor) -> tuple[Tensor, Tensor]:
         num_expert_group=router.num_expert_group,
         topk_group=router.topk_group,
         routed_scaling_factor=rule.factor,
-        e_score_correction_bias=None if (bias := router.e_score_correction_bias) is None else bias.cpu(),
+        e_score_correction_bias=None
+        if (bias := router.e_score_correction_bias) is None
+        else bias.cpu(),
         **{name: asdict(rule)[name] for name in ("renormalize", "select_on_logits", "epsilon")},
     )
     return weights.to(x.device), ids.to(x.device)

@@ -81,7 +81,9 @@ def agree(number: int, offers: Sequence[LayerOffer], rank: int) -> Agreement:
     scales = [offer.token_scale for offer in offers if offer.held]
     calibrated = [scale for scale in scales if scale is not None]
     if calibrated and len(calibrated) != len(scales):
-        raise ValueError(f"layer {number} has input scales on some ranks only; give all ranks theirs")
+        raise ValueError(
+            f"layer {number} has input scales on some ranks only; give all ranks theirs"
+        )
     shape = replace(offers[rank].shape, calibrated=bool(calibrated))
     largest = replace(shape, local_experts=max(len(offer.held) for offer in offers))
     # A token is quantized once, for all experts, so its scale must cover the largest of theirs.

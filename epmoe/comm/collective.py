@@ -81,7 +81,9 @@ class CollectiveTransport:
         owners = torch.where(entries >= 0, entries // MAX_EXPERTS, size)  # [T, K]
         wanted = owners.new_zeros(size + 1, count, dtype=torch.bool).scatter_(0, owners.T, True)
         rank, token = wanted[:size].nonzero(as_tuple=True)  # one pair for each copy, by rank
-        slots = torch.where(owners[token] == rank[:, None], entries[token] % MAX_EXPERTS, NOWHERE.value)
+        slots = torch.where(
+            owners[token] == rank[:, None], entries[token] % MAX_EXPERTS, NOWHERE.value
+        )
         sent = wanted[:size].sum(1).tolist()
         received = fabric.announce(self._layer.number, sent)
         *parts, slots = self._send([*staged.select(token), slots.int()], sent, received)
@@ -106,7 +108,9 @@ class CollectiveTransport:
             part.flatten().view(torch.uint8).view(len(part), width)
             for part, width in zip(present, widths, strict=True)
         ]
-        arrived = iter(self._fabric.exchange(torch.cat(columns, 1), sent, received).split(widths, 1))
+        arrived = iter(
+            self._fabric.exchange(torch.cat(columns, 1), sent, received).split(widths, 1)
+        )
 
         def restored(like: Tensor) -> Tensor:
             piece = next(arrived).clone(memory_format=torch.contiguous_format)

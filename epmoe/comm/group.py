@@ -167,7 +167,9 @@ class ExpertGroup:
             return CollectiveFabric(self._ranks, self.max_tokens, device, self._describe)
         if obstacle and self._provider in HEAPS.values():
             raise ValueError(f"transport='peer' cannot run: {obstacle}; use 'collective' or 'auto'")
-        return PeerFabric(self._ranks, layers, self.max_tokens, self.timeout, device, self._provider)
+        return PeerFabric(
+            self._ranks, layers, self.max_tokens, self.timeout, device, self._provider
+        )
 
     def _compile(self, new: list[Seat]) -> None:
         """All ranks leave together, however long one of them compiles, and even if it fails."""

@@ -132,7 +132,9 @@ class PeerFabric:
 
 
 class PeerTransport:
-    def __init__(self, layer: Agreement, buffers: Buffers, barrier: Barrier, first_row: int) -> None:
+    def __init__(
+        self, layer: Agreement, buffers: Buffers, barrier: Barrier, first_row: int
+    ) -> None:
         self.token_scale = layer.token_scale
         self.table = layer.placement.table(barrier.peers.device)
         self._layer, self._buffers, self._barrier = layer, buffers, barrier

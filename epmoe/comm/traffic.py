@@ -33,5 +33,7 @@ def count_traffic(
     for rank, served_by in enumerate(owners):
         sent, (tokens, top_k) = int(copies[rank].sum()), served_by.shape
         routes = 4 * top_k * (tokens * (size - 1) if routes_go_to_all else sent)
-        traffic.append(Traffic(sent * token_bytes, routes, int(results[:, rank].sum()) * 2 * hidden))
+        traffic.append(
+            Traffic(sent * token_bytes, routes, int(results[:, rank].sum()) * 2 * hidden)
+        )
     return traffic

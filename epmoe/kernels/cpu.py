@@ -67,7 +67,9 @@ def finalize(
         term = weights[:, k, None].float() * by_slot[:, k].float()
         total += torch.where(slots[:, k, None] >= 0, term, 0)
     if shared is not None:
-        total += shared if routes.padding is None else shared.masked_fill(routes.padding[:, None], 0)
+        total += (
+            shared if routes.padding is None else shared.masked_fill(routes.padding[:, None], 0)
+        )
     invalid = slots == INVALID.value
     if invalid.any():
         bad_id[0] = routes.ids[invalid][0]

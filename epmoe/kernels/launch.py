@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from epmoe.kernels import ptx
+
 _pending: ContextVar[list[Any] | None] = ContextVar("pending", default=None)
 
 
@@ -26,21 +28,50 @@ class Kernel:
     def __init__(self, function: Any, **constants: Any) -> None:
         self._function = function
         self._constants = {"enable_fp_fusion": False, **constants}
+        self._trailing = [constants[name] for name in function.arg_names if name in constants]
+        self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
         """Launch on the current stream of the first tensor's device. An empty grid does nothing."""
-        first = args[0][0] if isinstance(args[0], tuple) else args[0]
         pending = _pending.get()
-        if triton.knobs.runtime.interpret:
+        if ptx.INTERPRETED:
             if pending is None:
                 self._function[grid](*args, **self._constants)
             return
-        with torch.cuda.device(first.get_device()):
+        device = (args[0][0] if isinstance(args[0], tuple) else args[0]).get_device()
+        # Triton's own look-up takes several times as long as the launch.
+        key = (device, *_traits(args))
+        compiled = self._compiled.get(key)
+        if compiled is not None and pending is None and device == torch.cuda.current_device():
+            compiled[(*grid, 1, 1)](*args, *self._trailing)
+            return
+        with torch.cuda.device(device):
             options = {"launch_pdl": cuda_capability_geq(9), **self._constants}
             if pending is None:
-                self._function[grid](*args, **options)
+                self._compiled[key] = self._function[grid](*args, **options)
             else:
                 pending.append(self._function.warmup(*args, grid=grid, **options))
+
+
+def _traits(args: tuple[Any, ...]) -> list[Any]:
+    """All that Triton may specialize a kernel on."""
+    traits: list[Any] = []
+    for arg in args:
+        if arg is None:
+            traits.append(None)
+        elif isinstance(arg, torch.Tensor):
+            traits += (arg.dtype, arg.data_ptr() % 16 == 0)
+        elif isinstance(arg, int):
+            traits.append((arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31))
+        elif isinstance(arg, tuple):
+            traits += _traits(arg)
+        elif isinstance(arg, tl.constexpr):
+            traits.append(arg.value)
+        elif isinstance(arg, triton.JITFunction):
+            traits.append(arg.fn)
+        else:  # a float, or a tensor map, whose type the other arguments settle
+            traits.append(type(arg))
+    return traits
 
 
 def is_compiling() -> bool:

@@ -39,7 +39,9 @@ class Matrices:
         size = PACKINGS[fmt].vectors * VECTOR_WORDS.value
         with device:
             words = torch.empty(*grid, size, dtype=torch.int32)
-            scales = torch.empty(*grid, BLOCK_SCALES.value, dtype=torch.int16) if fmt.scaled else None
+            scales = (
+                torch.empty(*grid, BLOCK_SCALES.value, dtype=torch.int16) if fmt.scaled else None
+            )
             alphas = torch.empty(count, 2, dtype=torch.float32)
         return cls(fmt, parts, width, depth, words, scales, alphas)
 
@@ -48,7 +50,9 @@ class Matrices:
         packing, columns = PACKINGS[self.format], self.words.shape[2] * SIDE
         data = self._joined([weight.data for weight in weights], columns)
         scales = [weight.scale.view(torch.uint8) for weight in weights if weight.scale is not None]
-        words, scale_words = packing.pack(Weight(data, self._joined(scales, columns) if scales else None))
+        words, scale_words = packing.pack(
+            Weight(data, self._joined(scales, columns) if scales else None)
+        )
         self.words[expert] = words
         if self.scales is not None and scale_words is not None:
             self.scales[expert] = scale_words

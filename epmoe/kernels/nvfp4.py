@@ -40,7 +40,9 @@ def tensor_scale(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round(value: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr) -> tl.tensor:
+def _round(
+    value: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr
+) -> tl.tensor:
     """To a narrow float's grid, ties to even: add a number whose last bit is worth one step.
 
     A result of zero is always +0.
@@ -51,7 +53,9 @@ def _round(value: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.co
 
 
 @triton.jit
-def quantize(blocks: tl.tensor, largest: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def quantize(
+    blocks: tl.tensor, largest: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """E2M1 values and E4M3 block scales, both as float32. A non-finite block's scale is NaN."""
     wanted = largest * tl.div_rn(1.0, _LARGEST_CODE * scale)
     clamped = tl.minimum(tl.maximum(wanted, _SMALLEST_SCALE), _LARGEST_SCALE)

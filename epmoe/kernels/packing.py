@@ -120,7 +120,9 @@ def _unpack_nvfp4(words: Tensor, scales: Tensor) -> Tensor:
     factors = scales.view(torch.uint8).to(torch.int16) << 4 | _SCALE_HIGH_BITS.value
     factors = factors.view(torch.bfloat16).float() * 2.0 ** (14 - 126)
     shape = words.shape[:2]
-    return _matrix(values.view(*shape, 4, 8, 4, 4, 2, 2, 2) * factors.view(*shape, 4, 8, 1, 4, 1, 2, 1))
+    return _matrix(
+        values.view(*shape, 4, 8, 4, 4, 2, 2, 2) * factors.view(*shape, 4, 8, 1, 4, 1, 2, 1)
+    )
 
 
 @triton.jit

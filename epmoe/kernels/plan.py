@@ -18,7 +18,8 @@ from epmoe.kernels.launch import Kernel, is_compiling
 from epmoe.kernels.routes import Routes, Segments, count_rows, find_row, load_slots
 
 GRANULE = tl.constexpr(16)  # an expert's rows are split between tiles in multiples of this
-_BLOCK = tl.constexpr(1024)  # routes that a program handles at a time
+_BLOCK = 1024  # routes that a program handles at a time
+_FEW = 64  # up to here one warp is quicker, since it needs no barriers
 _MAX_PROGRAMS = 64
 
 
@@ -45,7 +46,7 @@ class Plan(NamedTuple):
 
 
 def _programs(routes: int) -> int:
-    return min(max(1, -(-routes // _BLOCK.value)), _MAX_PROGRAMS)
+    return min(max(1, -(-routes // _BLOCK)), _MAX_PROGRAMS)
 
 
 def _bins(experts: int) -> int:
@@ -53,17 +54,24 @@ def _bins(experts: int) -> int:
 
 
 @triton.jit
-def _share(segments: Segments, rows: tl.tensor, TOP_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _share(
+    segments: Segments, rows: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The first route of this program, and the end of all routes."""
-    return tl.program_id(0) * _BLOCK, count_rows(segments, rows) * TOP_K
+    return tl.program_id(0) * BLOCK, count_rows(segments, rows) * TOP_K
 
 
 @triton.jit
 def _read(
-    routes: tl.tuple, segments: Segments, first: tl.tensor, end: tl.tensor, TOP_K: tl.constexpr
+    routes: tl.tuple,
+    segments: Segments,
+    first: tl.tensor,
+    end: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A block of routes: their slots, rows and sources, and their numbers at the source."""
-    route = first + tl.arange(0, _BLOCK)
+    route = first + tl.arange(0, BLOCK)
     source, token, row = find_row(segments, route // TOP_K)
     slot = load_slots(*routes, row, route % TOP_K, route < end, TOP_K)
     return slot, row, source, token * TOP_K + route % TOP_K
@@ -71,12 +79,17 @@ def _read(
 
 @triton.jit
 def _histogram(
-    routes: tl.tuple, segments: Segments, rows: tl.tensor, TOP_K: tl.constexpr, BINS: tl.constexpr
+    routes: tl.tuple,
+    segments: Segments,
+    rows: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> tl.tensor:
     counts = tl.zeros((BINS,), tl.int32)
-    start, end = _share(segments, rows, TOP_K)
-    for first in range(start, end, tl.num_programs(0) * _BLOCK):
-        slot = _read(routes, segments, first, end, TOP_K)[0]
+    start, end = _share(segments, rows, TOP_K, BLOCK)
+    for first in range(start, end, tl.num_programs(0) * BLOCK):
+        slot = _read(routes, segments, first, end, TOP_K, BLOCK)[0]
         counts += tl.histogram(tl.maximum(slot, 0), BINS, slot >= 0)
     return counts
 
@@ -91,10 +104,11 @@ def _count_kernel(
     rows: tl.tensor,
     histograms: tl.tensor,
     TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
     ptx.follow_previous_kernel()
-    counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BINS)
+    counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BLOCK, BINS)
     tl.store(histograms + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
@@ -131,6 +145,7 @@ def _place_kernel(
     hidden: tl.tensor,
     widest: tl.tensor,
     TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
     BINS: tl.constexpr,
     ALONE: tl.constexpr,
 ) -> None:
@@ -138,7 +153,7 @@ def _place_kernel(
     program, programs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     before = tl.zeros((BINS,), tl.int32)
     if ALONE:
-        counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BINS)
+        counts = _histogram((ids, padding, table, experts), segments, rows, TOP_K, BLOCK, BINS)
     else:
         AT_ONCE: tl.constexpr = min(64, 8192 // BINS)
         counts = before
@@ -153,9 +168,11 @@ def _place_kernel(
     _write_tiles(plan.tiles, counts, starts, widest)
     tl.debug_barrier()  # every thread's cursors are stored before any thread advances one
 
-    start, end = _share(segments, rows, TOP_K)
-    for first in range(start, end, programs * _BLOCK):
-        slot, row, source, number = _read((ids, padding, table, experts), segments, first, end, TOP_K)
+    start, end = _share(segments, rows, TOP_K, BLOCK)
+    for first in range(start, end, programs * BLOCK):
+        slot, row, source, number = _read(
+            (ids, padding, table, experts), segments, first, end, TOP_K, BLOCK
+        )
         place = tl.atomic_add(cursors + slot, 1, slot >= 0, sem="relaxed", scope="cta")
         target = number.to(tl.int64) * hidden
         if peers is not None:
@@ -165,9 +182,12 @@ def _place_kernel(
 
 
 @cache
-def _kernels(top_k: int, bins: int) -> tuple[Kernel, Kernel, Kernel]:
-    shared = {"TOP_K": top_k, "BINS": bins, "num_warps": 8}
+def _kernels(top_k: int, bins: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
+    shared = {"TOP_K": top_k, "BINS": bins, "BLOCK": _BLOCK, "num_warps": 8}
     return (
+        Kernel(
+            _place_kernel, ALONE=True, **shared | {"BLOCK": _FEW, "num_warps": max(1, bins // 256)}
+        ),
         Kernel(_place_kernel, ALONE=True, **shared),
         Kernel(_count_kernel, **shared),
         Kernel(_place_kernel, ALONE=False, **shared),
@@ -189,10 +209,14 @@ def fill(
     """
     rows, top_k = routes.ids.shape
     _, most, bins = plan.counts.shape
-    alone, count, place = _kernels(top_k, bins)
-    programs = min(_programs(expected), most)
-    if programs == 1 or is_compiling():
-        alone((1,), *routes, segments, rows, plan, peers, hidden, widest)
-    if programs > 1 or is_compiling():
+    few, alone, count, place = _kernels(top_k, bins)
+    arguments = (*routes, segments, rows, plan, peers, hidden, widest)
+    programs, every = min(_programs(expected), most), is_compiling()
+    surely_few = segments is None and rows * top_k <= _FEW
+    if surely_few:
+        few((1,), *arguments)
+    if every or (programs == 1 and not surely_few):
+        alone((1,), *arguments)
+    if every or programs > 1:
         count((programs,), *routes, segments, rows, plan.counts)
-        place((programs,), *routes, segments, rows, plan, peers, hidden, widest)
+        place((programs,), *arguments)

@@ -1,15 +1,21 @@
 """The grouped GEMM in plain Triton, for every GPU and for the interpreter."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import triton
 import triton.language as tl
 
 from epmoe.kernels import problem as shared
 from epmoe.kernels import ptx
+from epmoe.kernels.launch import Kernel, processors
+from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.packing import BLOCK_SCALES, VECTOR_WORDS
 
 
 @triton.jit
-def gemm_kernel(tiles: tl.tensor, problem: shared.Problem, TOKENS: tl.constexpr) -> None:
+def _portable_gemm(tiles: tl.tensor, problem: shared.Problem, TOKENS: tl.constexpr) -> None:
     """Persistent: a job is one block of weight rows, times one tile of up to TOKENS tokens."""
     ptx.follow_previous_kernel()
     blocks, steps = shared.blocks_and_steps(problem)
@@ -37,7 +43,8 @@ def gemm_kernel(tiles: tl.tensor, problem: shared.Problem, TOKENS: tl.constexpr)
             total = ptx.dot(weights, tl.trans(tl.load(x + 64 * step, inside, 0.0)), total)
         if problem.row_scales is not None:
             total *= tl.load(problem.row_scales + rows, live, 0.0)[None, :]
-        outputs = shared.activate(problem, total, expert, 64 * block + column)
+        alphas = shared.load_alphas(problem, expert, column)
+        outputs = shared.activate(problem, total, alphas, expert, 64 * block + column)
         feature = block * problem.outputs + tl.arange(0, problem.outputs)
         offsets = tl.multiple_of(shared.target_offsets(problem, places, live), 16)
         tl.store(
@@ -45,3 +52,30 @@ def gemm_kernel(tiles: tl.tensor, problem: shared.Problem, TOKENS: tl.constexpr)
             shared.finish(problem, outputs, expert),
             live[:, None] & (feature < problem.width)[None, :],
         )
+
+
+@cache
+def _kernel(tokens: int) -> Kernel:
+    return Kernel(_portable_gemm, TOKENS=tokens, num_stages=4)
+
+
+@dataclass(frozen=True)
+class Portable(MainLoop):
+    name = "portable"
+    tokens: int
+
+    @classmethod
+    def every(cls) -> list[MainLoop]:
+        return [cls(16), cls(64)]
+
+    @classmethod
+    def choose(cls, routes: int, fc1: Matrices, fc2: Matrices) -> list[MainLoop]:
+        return [cls.every()[routes > 12 * len(fc1.words)]] * 2
+
+    @property
+    def widest(self) -> int:
+        return self.tokens
+
+    def bind(self, matrices: Matrices) -> Launcher:
+        kernel, grid = _kernel(self.tokens), (4 * processors(matrices.words.device),)
+        return lambda tiles, problem, _: kernel(grid, tiles, problem)

@@ -5,13 +5,18 @@ accumulator is [64 weight rows, tokens]. In a gated matrix every 8 gate rows are
 their 8 up rows: one thread then holds both halves of an output.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.kernels import nvfp4, ptx
+from epmoe.formats import Activation, Format, Rows
+from epmoe.kernels import activations, nvfp4, ptx
+from epmoe.kernels.launch import row_stride
+from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.packing import PACKINGS, SIDE
 
 
 class Problem(NamedTuple):
@@ -36,6 +41,28 @@ class Problem(NamedTuple):
     activation: Any
     vectors: Any  # constexpr
     outputs: Any  # constexpr: outputs for each block of 64 rows, 32 if gated
+
+    @classmethod
+    def of(
+        cls,
+        matrices: Matrices,
+        x: Rows,
+        sources: Tensor | None,
+        out: Tensor,
+        targets: Tensor | None,
+    ) -> "Problem":
+        m = matrices
+        return cls(
+            *(x.data, row_stride(x.data), x.row_scales, sources, out, targets),
+            *(m.words, m.scales, m.alphas, m.in_scales, m.biases, m.limits, m.out_scales),
+            *(m.depth, m.width, *_constants(m.format, m.activation, m.parts)),
+        )
+
+
+@cache
+def _constants(fmt: Format, activation: Activation | None, parts: int) -> tuple[Any, ...]:
+    packing, function = PACKINGS[fmt], activation and getattr(activations, activation.name)
+    return packing.decode, function, tl.constexpr(packing.vectors), tl.constexpr(SIDE // parts)
 
 
 @triton.jit
@@ -86,16 +113,22 @@ def target_offsets(problem: Problem, places: tl.tensor, live: tl.tensor) -> tl.t
 
 
 @triton.jit
+def load_alphas(problem: Problem, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The factor of each weight row, which is the same in every block."""
+    alphas = tl.load(problem.alphas + 2 * expert + (rows >> 3 & 1))
+    if problem.in_scales is not None:
+        alphas *= tl.load(problem.in_scales + expert)
+    return alphas
+
+
+@triton.jit
 def activate(
-    problem: Problem, total: tl.tensor, expert: tl.tensor, rows: tl.tensor
+    problem: Problem, total: tl.tensor, alphas: tl.tensor, expert: tl.tensor, rows: tl.tensor
 ) -> tl.tensor:
     """An accumulator of the given weight rows, to outputs [tokens, outputs].
 
     They are bf16, unless `finish` has yet to quantize them.
     """
-    alphas = tl.load(problem.alphas + 2 * expert + (rows >> 3 & 1))
-    if problem.in_scales is not None:
-        alphas *= tl.load(problem.in_scales + expert)
     total *= alphas[:, None]
     if problem.biases is not None:
         padded = 64 * blocks_and_steps(problem)[0]

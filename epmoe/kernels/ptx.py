@@ -196,5 +196,8 @@ def scale_pair(word: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sleep(NANOSECONDS: tl.constexpr) -> None:
-    tl.inline_asm_elementwise("nanosleep.u32 $1; // $0", "=r,r", [NANOSECONDS], tl.int32, False, 1)
+def advance(address: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """An addition that the compiler leaves alone, so each address keeps its own registers."""
+    return tl.inline_asm_elementwise(
+        "add.s64 $0, $1, $2;", "=l,l,l", [address, tl.cast(BYTES, tl.int64)], tl.int64, True, 1
+    )

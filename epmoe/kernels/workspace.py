@@ -39,7 +39,9 @@ class Workspace(NamedTuple):
         return cls(
             Plan.allocate(routes, shape.local_experts, empty),
             operand(rows, shape.hidden, family.tokens.scaled) if converts else None,
-            operand(routes, shape.intermediate, family.intermediate.scaled and not shape.calibrated),
+            operand(
+                routes, shape.intermediate, family.intermediate.scaled and not shape.calibrated
+            ),
         )
 
 

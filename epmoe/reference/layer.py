@@ -67,7 +67,11 @@ def activate(name: str, g: Tensor, u: Tensor, limit: float | None) -> Tensor:
 
 
 def moe(
-    x: Tensor, ids: Tensor, weights: Tensor, experts: DenseExperts, held: Sequence[int] | None = None
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: DenseExperts,
+    held: Sequence[int] | None = None,
 ) -> Tensor:
     """x [T, H], ids and weights [T, K] -> float32 [T, H], before the rounding to x's dtype.
 

@@ -82,7 +82,9 @@ def _convert_in_torch(
         data = data.float()
         if norm is not None:
             mean = data.square().sum(1, keepdim=True) * (1 / source.width)
-            data = data * (mean + norm.eps).sqrt().reciprocal() * (norm.weight.float() + norm.center)
+            data = (
+                data * (mean + norm.eps).sqrt().reciprocal() * (norm.weight.float() + norm.center)
+            )
         if fmt.scaled:
             if scale is None:
                 row_scales = nvfp4.tensor_scale(data.abs().amax(1))

@@ -1,0 +1,100 @@
+"""The kernel's entry, and its launch."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from epmoe.kernels import ptx
+from epmoe.kernels.hopper import loader, multiplier, ring, tilings
+from epmoe.kernels.hopper.tilings import Tiling
+from epmoe.kernels.launch import Kernel, as_constants, processors
+from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.problem import Problem
+
+_PREFETCH_BYTES = 16 * 2**20  # over all programs: a third of L2
+
+
+@gluon.jit
+def _role(
+    tiles: gl.tensor,
+    problem: Problem,
+    maps: ring.Maps,
+    stages: ring.Ring,
+    T: Tiling,
+    ROLE: gl.constexpr,
+) -> None:
+    # Were the loader a worker, ptxas would count the multipliers' registers against its few.
+    if ROLE == 0:
+        loader.load(tiles, problem, maps, stages, T)
+    else:
+        multiplier.multiply(tiles, problem, stages, T, ROLE - 1)
+
+
+@gluon.jit(do_not_specialize=["prefetch_bytes"])
+def _hopper_gemm(
+    tiles: gl.tensor,
+    problem: Problem,
+    words: "TensorDescriptor",
+    scales: "TensorDescriptor | None",
+    prefetch_bytes: gl.tensor,
+    T: Tiling,
+) -> None:
+    maps = ring.Maps(words, scales)
+    stages = ring.allocate(problem, maps, T)
+    if prefetch_bytes > 0:  # while the kernel before this one ends
+        loader.prefetch(tiles, problem, prefetch_bytes, T)
+    ptx.follow_previous_kernel()
+    gl.warp_specialize(
+        [(_role, (tiles, problem, maps, stages, T, i)) for i in (0, 1, 2)[: T.multipliers + 1]],
+        [4] * T.multipliers,
+        [T.registers] * T.multipliers,
+    )
+
+
+@cache
+def _kernel(tiling: Tiling) -> Kernel:
+    return Kernel(_hopper_gemm, T=as_constants(tiling), maxnreg=tiling.launch_registers())
+
+
+def _tensor_map(packed: Tensor, tiling: Tiling) -> TensorDescriptor:
+    """[E, blocks, steps, n], in boxes of one stage. A box has no side longer than 256."""
+    length = min(packed.shape[3], 256)
+    rows = packed.view(-1, packed.shape[2] * packed.shape[3] // length, length)
+    box = [tiling.panel, tiling.steps * packed.shape[3] // length, length]
+    return TensorDescriptor.from_tensor(rows, box, gl.NVMMASharedLayout(0, 8 * rows.itemsize, 3))
+
+
+@dataclass(frozen=True)
+class Hopper(MainLoop):
+    name = "hopper"
+    tiling: Tiling
+
+    @classmethod
+    def every(cls) -> list[MainLoop]:
+        return [cls(tiling) for tiling in tilings.TILINGS]
+
+    @classmethod
+    def choose(cls, routes: int, fc1: Matrices, fc2: Matrices) -> list[MainLoop]:
+        sms = processors(fc1.words.device)
+        return [cls(tiling) for tiling in tilings.choose(routes, fc1, fc2, sms)]
+
+    @property
+    def widest(self) -> int:
+        return self.tiling.widths[-1]
+
+    def bind(self, matrices: Matrices) -> Launcher:
+        tiling = tilings.fitted(self.tiling, matrices)
+        kernel, programs = _kernel(tiling), processors(matrices.words.device) * tiling.programs
+        words = _tensor_map(matrices.words, tiling)
+        scales = None if matrices.scales is None else _tensor_map(matrices.scales, tiling)
+
+        def launch(tiles: Tensor, problem: Problem, tiles_settled: bool) -> None:
+            prefetch_bytes = _PREFETCH_BYTES // programs if tiles_settled else 0
+            kernel((programs,), tiles, problem, words, scales, prefetch_bytes)
+
+        return launch

@@ -1,0 +1,107 @@
+"""Tile shapes, as a pure function of the expected work. Figures are from an H100."""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.packing import BLOCK_SCALES, PACKINGS, SIDE, VECTOR_WORDS
+
+_SHARED_MEMORY = 228 * 1024  # of an SM
+_REGISTERS = 65536
+_MEMORY_RATE = 12.5  # bytes a cycle: an SM's share of the memory's bandwidth
+_CACHE_RATE = 34  # and of L2's
+
+
+class Tiling(NamedTuple):
+    widths: tuple[int, ...]  # tokens: each job runs at the first of these that holds its tile
+    box: int  # tokens are loaded in multiples of this
+    multipliers: int
+    blocks: int  # of 64 weight rows, for each multiplier
+    steps: int  # in a stage
+    registers: int  # for each thread of a multiplier
+    programs: int = 1  # on each SM
+    band: int = 1  # see `problem.locate`
+    stages: int = 0  # filled in by `fitted`
+
+    @property
+    def panel(self) -> int:
+        """Blocks of weight rows in a job."""
+        return self.multipliers * self.blocks
+
+    def launch_registers(self) -> int:
+        return _REGISTERS // (128 * (self.multipliers + 1) * self.programs) // 8 * 8
+
+
+# Bound by memory. Small jobs spread evenly, and a second program hides the first one's latencies.
+NARROW = Tiling((8, 16), box=16, multipliers=1, blocks=1, steps=4, registers=168, programs=2)
+# With no more jobs than SMs, two programs on one SM would leave another idle.
+LONE = NARROW._replace(steps=8, registers=200, programs=1)
+# A width that is no power of two takes two instructions, so 48 would be slower than 64.
+MEDIUM = Tiling((16, 32, 64), box=32, multipliers=2, blocks=2, steps=2, registers=216)
+# 160 is the most that the registers hold. It lets 128 +- 20 rows be one tile, not two.
+WIDE = Tiling(
+    (32, 64, 96, 128, 144, 160), box=32, multipliers=2, blocks=2, steps=1, registers=224, band=8
+)
+TILINGS = (NARROW, LONE, MEDIUM, WIDE)
+
+# Cycles of an SM for one step of one block, by width.
+_CYCLES = {8: 130, 16: 140, 32: 170, 64: 210, 96: 260, 128: 280, 144: 320, 160: 350}
+_SPREAD = (0.6, 1.0, 1.5)  # rows of a quiet, a typical and a busy expert, over the mean
+
+
+def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
+    """With as many stages as shared memory holds."""
+    widest = tiling.widths[-1]
+    output_bytes = SIDE // matrices.parts * (2 if matrices.out_scales is None else 4)
+    largest_piece = 1 << widest.bit_length() - 1
+    # Each program costs 1 KiB, the barriers up to one, and each multiplier's shuffles one.
+    others = 1024 * (2 + tiling.multipliers) + tiling.multipliers * largest_piece * output_bytes
+    room = (_SHARED_MEMORY // tiling.programs - others) // _step_bytes(tiling, matrices, widest)
+    steps = tiling.steps
+    while room // steps < 4 and steps * tiling.blocks > 2:  # a stage needs two units to overlap
+        steps //= 2
+    return tiling._replace(steps=steps, stages=room // steps)
+
+
+def choose(routes: int, fc1: Matrices, fc2: Matrices, sms: int) -> list[Tiling]:
+    """The pair that a rough model finds quickest for so many routes."""
+    count = len(fc1.words)
+    hit = max(1, math.ceil(count * -math.expm1(-routes / count)))
+    loads = [max(1, round(routes / hit * factor)) for factor in _SPREAD]
+
+    def widths(tiling: Tiling) -> list[tuple[int, int]]:
+        """For an expert of each load, the number of its tiles and their width."""
+        found = []
+        for rows in loads:
+            tiles = math.ceil(rows / tiling.widths[-1])
+            found.append((tiles, min(width for width in tiling.widths if width * tiles >= rows)))
+        return found
+
+    def jobs(tiling: Tiling, matrices: Matrices) -> float:
+        tiles = hit * sum(number for number, _ in widths(tiling)) / len(loads)
+        return tiles * math.ceil(matrices.words.shape[1] / tiling.panel)
+
+    def cycles(tiling: Tiling, matrices: Matrices) -> float:
+        numbers, sizes = zip(*widths(tiling), strict=True)
+        each = fmean([_step_cycles(tiling, matrices, size) for size in sizes], numbers)
+        _, blocks, steps, _ = matrices.words.shape
+        reading = hit * blocks * _block_bytes(matrices) / _MEMORY_RATE / sms
+        # When memory is the limit, the last jobs still have to run after their weights arrive.
+        return steps * max(reading + each / 2, math.ceil(jobs(tiling, matrices) / sms) * each)
+
+    best = min((NARROW, MEDIUM, WIDE), key=lambda each: cycles(each, fc1) + cycles(each, fc2))
+    return [LONE if best is NARROW and jobs(best, m) <= sms else best for m in (fc1, fc2)]
+
+
+def _step_cycles(tiling: Tiling, matrices: Matrices, width: int) -> float:
+    return max(tiling.panel * _CYCLES[width], _step_bytes(tiling, matrices, width) / _CACHE_RATE)
+
+
+def _step_bytes(tiling: Tiling, matrices: Matrices, width: int) -> int:
+    return 2 * SIDE * width + tiling.panel * _block_bytes(matrices)
+
+
+def _block_bytes(matrices: Matrices) -> int:
+    scales = 0 if matrices.scales is None else 2 * BLOCK_SCALES.value
+    return 4 * PACKINGS[matrices.format].vectors * VECTOR_WORDS.value + scales
