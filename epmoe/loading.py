@@ -24,7 +24,7 @@ def load_layer(
     """Experts are read, quantized and packed one at a time."""
     if family is not None:
         lookup("family", family, FAMILIES)  # before anything is downloaded
-    target = resolve_device(device or (group and group.device))
+    target = resolve_device(device if device or group is None else group.device)
     source = open_layer(model, layer)
     calibration = None
     if FAMILIES[family or source.weight_format].calibrated:

@@ -16,6 +16,7 @@ import torch
 import triton
 from cases import KINDS, Backend, Case
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import epmoe
 from epmoe.call import Call
@@ -83,7 +84,7 @@ def describe(kernel):
     if "hopper" in found["name"]:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "k.ptx").write_text(ptx)
-            command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx"]
+            command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "k.ptx"]
             log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
         found["serialized"] = "serialized" in log.stderr
     return found

@@ -34,7 +34,7 @@ def test_no_tiling_and_no_batch_changes_a_bit(device, name, kind, monkeypatch):
     case = Case(kind, H=1040, I=720, E=24, K=2)
     batch = case.batch(1200)
     # Expert e gets about 8 e rows, so that every width of every tiling runs.
-    batch.ids.copy_((torch.rand(1200, 2, generator=torch.Generator().manual_seed(0)).sqrt() * 24))
+    batch.ids.copy_(torch.rand(1200, 2, generator=torch.Generator().manual_seed(0)).sqrt() * 24)
     layer = case.layer(Backend(device, name))
     want = batch.through(layer)
     case.verify(want, batch)

@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epmoe.kernels import logits as logits_kernel
-from epmoe.kernels import routing
 from epmoe.kernels.launch import compile_only
 from epmoe.reference.routing import route
 from epmoe.router import METHODS, Router, grouped_topk, select_experts

@@ -86,16 +86,16 @@ class CollectiveTransport:
         )
         sent = wanted[:size].sum(1).tolist()
         received = fabric.announce(self._layer.number, sent)
-        *parts, slots = self._send([*staged.select(token), slots.int()], sent, received)
-        assert slots is not None
+        *parts, arrived = self._send([*staged.select(token), slots.int()], sent, received)
+        assert arrived is not None
 
         # Results come back in the order in which their routes went out.
-        live = slots >= 0
+        live = arrived >= 0
         self._live = live.flatten()
         self._back = [int(run.sum()) for run in live.split(received)]
         self._homes = owners.flatten().argsort(stable=True)
         self._due = torch.bincount(owners.flatten(), minlength=size + 1)[:size].tolist()
-        inbox = local_inbox(shape, Rows._make(parts), Routes(slots, None, None, MAX_EXPERTS))
+        inbox = local_inbox(shape, Rows._make(parts), Routes(arrived, None, None, MAX_EXPERTS))
         return inbox._replace(expected=sum(self._back))
 
     def _send(

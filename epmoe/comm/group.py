@@ -205,7 +205,7 @@ class ExpertGroup:
         return Inputs(*(view[:tokens] for view in self._fabric.inputs(layers[0])))
 
     def abort(self, tokens: int = 0) -> None:
-        """Called by a layer that refuses a call of `tokens` tokens, so that no peer waits for it."""
+        """Called by a layer that refuses a call of `tokens` tokens, so that no peer waits."""
         if self._fabric is not None and not (self._failure or self._fabric.failure(False)):
             too_many = tokens > self.max_tokens
             cause = failures.Cause.TOO_MANY_TOKENS if too_many else failures.Cause.REFUSED

@@ -34,7 +34,8 @@ def _finalize_kernel(
     column = tl.program_id(0) % parts * _BLOCK + tl.arange(0, _BLOCK)
     inside = column < hidden
     # The routing was read by the kernels before this one, so it is there already.
-    slots, factors = (), ()
+    slots: tl.tuple = ()
+    factors: tl.tuple = ()
     for k in tl.static_range(TOP_K):
         slots += (load_slots(ids, padding, table, experts, token, k, True, TOP_K),)
         factors += (ptx.widen(tl.load(weights + token * TOP_K + k)),)

@@ -28,12 +28,6 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def amax(values: tl.tensor) -> tl.tensor:
-    """The largest magnitude along the last axis. Compared as integers, NaN beats everything."""
-    return _float(tl.max(_bits(values) << 1, len(values.shape) - 1) >> 1)
-
-
-@triton.jit
 def tensor_scale(largest: tl.tensor) -> tl.tensor:
     scale = tl.div_rn(largest, _LARGEST)
     return tl.where(scale < _SMALLEST_TENSOR_SCALE, _SMALLEST_TENSOR_SCALE, scale)
@@ -69,7 +63,7 @@ def quantize(
 def round_trip(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Float32 [rows, n], quantized, as the bf16 products of codes and block scales."""
     blocks = tl.reshape(values, (values.shape[0], values.shape[1] // 16, 16))
-    codes, block_scales = quantize(blocks, amax(blocks), scale)
+    codes, block_scales = quantize(blocks, ptx.amax(blocks), scale)
     return ptx.narrow(tl.reshape(codes * block_scales[:, :, None], values.shape), tl.bfloat16)
 
 

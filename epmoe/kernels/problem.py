@@ -51,11 +51,23 @@ class Problem(NamedTuple):
         out: Tensor,
         targets: Tensor | None,
     ) -> "Problem":
-        m = matrices
         return cls(
-            *(x.data, row_stride(x.data), x.row_scales, sources, out, targets),
-            *(m.words, m.scales, m.alphas, m.in_scales, m.biases, m.limits, m.out_scales),
-            *(m.depth, m.width, *_constants(m.format, m.activation, m.parts)),
+            x.data,
+            row_stride(x.data),
+            x.row_scales,
+            sources,
+            out,
+            targets,
+            matrices.words,
+            matrices.scales,
+            matrices.alphas,
+            matrices.in_scales,
+            matrices.biases,
+            matrices.limits,
+            matrices.out_scales,
+            matrices.depth,
+            matrices.width,
+            *_constants(matrices.format, matrices.activation, matrices.parts),
         )
 
 

@@ -114,6 +114,21 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax(values: tl.tensor) -> tl.tensor:
+    """The largest magnitude along the last axis, or NaN if there is one."""
+    if INTERPRETED:  # it runs other reductions value by value. As an integer, NaN is largest
+        bits = tl.abs(values).to(tl.int32, bitcast=True)
+        return tl.max(bits, len(values.shape) - 1).to(tl.float32, bitcast=True)
+    else:
+        return tl.reduce(tl.abs(values), len(values.shape) - 1, _larger)
+
+
+@triton.jit
 def reciprocal(value: tl.tensor) -> tl.tensor:
     """To 1 ulp, and 0 where it would be subnormal."""
     if INTERPRETED:

@@ -84,8 +84,8 @@ def moe(
         terms[t, k] = weights[t, k, None].float() * experts(tokens[t], e)
         terms[t, k] += 0 * x[t].float().abs().amax(1, keepdim=True)  # NaN if not finite
     y = torch.zeros_like(tokens)
-    for k in range(ids.shape[1]):
-        y += terms[:, k]
+    for term in terms.unbind(1):  # in slot order
+        y += term
     return y
 
 

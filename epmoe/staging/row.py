@@ -89,16 +89,18 @@ def read(
             return ptx.narrow(values * block_scales[:, None], tl.bfloat16), row_scale
     else:
         cells, inside = _cells(WIDTH, BLOCKS, 16)
-        values = ptx.widen(tl.load(start + cells, inside, 0.0))
+        # The `where` lets the compiler drop the arithmetic of blocks that no thread has.
+        values = tl.where(inside, ptx.widen(tl.load(start + cells, inside)), 0.0)
         if norm is not None:
             mean = tl.sum(tl.sum(values * values, 1), 0) * (1.0 / WIDTH)
-            gains = ptx.widen(tl.load(norm.weight + cells, inside, 0.0)) + norm.center
+            gains = ptx.widen(tl.load(norm.weight + cells, inside)) + norm.center
             values = values * tl.div_rn(1.0, tl.sqrt_rn(mean + norm.eps)) * gains
+            values = tl.where(inside, values, 0.0)
         if not QUANTIZE:
             return ptx.narrow(values, tl.bfloat16), 1.0
         else:
-            largest = nvfp4.amax(values)
-            row_scale = nvfp4.tensor_scale(nvfp4.amax(largest)) if scale is None else scale
+            largest = ptx.amax(values)
+            row_scale = nvfp4.tensor_scale(ptx.amax(largest)) if scale is None else scale
             values, block_scales = nvfp4.quantize(values, largest, row_scale)
             if PACKED:
                 return nvfp4.to_bytes(values, block_scales) + (row_scale,)

@@ -95,7 +95,7 @@ def _load_job(
     PIECES: gl.constexpr = pieces(WIDTH)
     block, steps, first, size = job
     column = gl.arange(0, 64, gl.SliceLayout(0, row_layout(64)))[None, :]
-    sources = ()
+    sources: gl.tuple = ()
     for i in gl.static_range(len(PIECES)):
         token = PIECES[i][0] + gl.arange(0, PIECES[i][1], gl.SliceLayout(1, row_layout(64)))
         rows = shared.source_rows(problem, first + gl.minimum(token, size - 1), True)

@@ -71,7 +71,7 @@ def _accumulate(
     """
     N: gl.constexpr = len(PIECES)
     UNITS: gl.constexpr = T.steps * T.blocks
-    totals = ()
+    totals: gl.tuple = ()
     for i in gl.static_range(T.blocks * N):
         totals += (gl.full((64, PIECES[i % N][1]), 0, gl.float32, _mma_layout(PIECES[i % N][1])),)
     stage, parity = cursor
@@ -143,7 +143,8 @@ def _run_job(
     # What the epilogue reads is asked for now, in few registers, and arrives behind the main loop.
     rows = gl.arange(0, 64, gl.SliceLayout(1, _mma_layout(PIECES[0][1])))
     alphas = shared.load_alphas(problem, expert, rows)
-    targets, row_scales = (), ()
+    targets: gl.tuple = ()
+    row_scales: gl.tuple = ()
     for i in gl.static_range(len(PIECES)):
         token = PIECES[i][0] + gl.arange(0, PIECES[i][1], ONE_EACH)
         targets += (shared.target_offsets(problem, first + token, token < size),)

@@ -53,7 +53,7 @@ def allocate(problem: Problem, maps: Maps, T: Tiling) -> Ring:
     BITS: gl.constexpr = OUTPUT.primitive_bitwidth
     OUTPUTS: gl.constexpr = gl.NVMMASharedLayout(min(128, problem.outputs * BITS // 8), BITS, 2)
     STEPS: gl.constexpr = T.stages * T.steps
-    tokens = ()
+    tokens: gl.tuple = ()
     for i in gl.static_range(len(PIECES)):
         tokens += (gl.allocate_shared_memory(gl.bfloat16, [STEPS, PIECES[i][1], 64], OPERAND),)
     ring = Ring(

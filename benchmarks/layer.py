@@ -1,0 +1,57 @@
+"""One rank's layer, from ids and weights to the output, with cold weights. Microseconds."""
+
+import argparse
+import math
+from functools import partial
+
+import torch
+from timing import graph_seconds, machine
+
+import epmoe
+from epmoe import reference
+
+SHAPES = ["2048,768,128,8", "7168,2048,32,8", "4096,14336,8,2"]
+
+
+def build(family: str, H: int, I: int, E: int, K: int, main_loop: str | None) -> list[epmoe.MoE]:
+    """Enough equal layers that twice L2's size is read before any is used again."""
+    sides = [(I, H), (I, H), (H, I)]
+    dense = [torch.randn(E, n, k, device="cuda", dtype=torch.bfloat16) / k**0.5 for n, k in sides]
+    cache = torch.cuda.get_device_properties().L2_cache_size
+    copies = 1 + math.ceil(2 * cache / (K * 3 * H * I / 2))
+    each = (epmoe.Experts.from_dense(*dense, family) for _ in range(copies))
+    return [epmoe.MoE(experts, E, K, main_loop=main_loop) for experts in each]
+
+
+def measure(layers: list[epmoe.MoE], dense: reference.DenseExperts, tokens: int) -> float:
+    calls = []
+    for layer in layers * math.ceil((12 if tokens <= 128 else 2) / len(layers)):
+        x = torch.randn(tokens, layer.experts.hidden, device="cuda", dtype=torch.bfloat16)
+        scores, ids = torch.randn(tokens, layer.num_experts, device="cuda").topk(layer.top_k)
+        weights = scores.softmax(1)
+        calls.append(partial(layer, x, topk_ids=ids, topk_weights=weights))
+    want = reference.moe(x[:64], ids[:64], weights[:64], dense)
+    errors = reference.row_errors(calls[-1]()[:64], want)
+    assert errors.max() < 0.1 and errors.median() < 0.02, errors
+    return graph_seconds(calls)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--families", nargs="+", default=["nvfp4_a16", "nvfp4", "bf16"])
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="each H,I,E,K")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512, 2048, 8192])
+    parser.add_argument("--main-loop", choices=["hopper", "portable"])
+    options = parser.parse_args()
+    print(machine())
+    for shape in options.shapes:
+        print(f"\n{shape:18}" + "".join(f"{tokens:9}" for tokens in options.tokens))
+        for family in options.families:
+            layers = build(family, *map(int, shape.split(",")), options.main_loop)
+            dense = reference.DenseExperts(*layers[0].experts.dequantize(), family)
+            times = [measure(layers, dense, tokens) for tokens in options.tokens]
+            print(f"{family:18}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in times))
+
+
+if __name__ == "__main__":
+    main()

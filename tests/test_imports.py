@@ -1,0 +1,40 @@
+"""Imports point one way, and the reference stands alone."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "epmoe"
+# A part may import only parts on lower levels.
+LEVELS = [
+    {"reference", "errors", "formats"},
+    {"kernels", "checkpoints"},
+    {"staging", "router", "experts"},
+    {"comm"},
+    {"call", "compute", "loading"},
+    {"layer"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+
+def parts_imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for package, part, *_ in (f"{name}.".split(".") for name in names):
+            if package == "epmoe":
+                yield part if part in LEVEL else "__init__"
+
+
+@pytest.mark.parametrize("part", LEVEL)
+def test_imports_point_down(part):
+    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    imported = {other for path in paths for other in parts_imported(path)} - {part}
+    assert paths and all(LEVEL[other] < LEVEL[part] for other in imported), imported
+    assert "reference" not in imported or part in ("cli", "__init__")
