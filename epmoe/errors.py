@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +20,20 @@ def lookup(kind: str, name: str, table: Mapping[str, Value]) -> Value:
     return table[name]
 
 
-def check_integer(name: str, value: int, low: int, high: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+def check_integer(name: str, value: int, low: int, high: int) -> int:
+    if (
+        not isinstance(value, int | np.integer)
+        or isinstance(value, bool)
+        or not low <= value <= high
+    ):
         raise ValueError(f"{name} is {value!r}; pass an integer from {low} to {high}")
+    return int(value)
+
+
+def check_type(name: str, value: object, kind: type, optional: bool = False) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        package = kind.__module__.partition(".")[0]
+        raise TypeError(f"{name} is a {type(value).__name__}; pass {package}.{kind.__name__}")
 
 
 def check_width(name: str, width: int) -> None:
@@ -37,8 +49,7 @@ def check_tensor(
     device: torch.device | None = None,
 ) -> None:
     """A string in `shape` names a dimension of any size."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    check_type(name, tensor, Tensor)
     if tensor.shape != shape and (
         tensor.dim() != len(shape)
         or any(isinstance(n, int) and n != got for n, got in zip(shape, tensor.shape, strict=True))
@@ -60,3 +71,9 @@ def check_writable_rows(name: str, tensor: Tensor) -> None:
             f"{name} has strides {list(tensor.stride())}; pass a tensor whose rows are "
             "contiguous and do not overlap"
         )
+
+
+def as_e4m3(scales: Tensor) -> Tensor:
+    """Scales may come as their bytes. Any other dtype is left for `check_tensor` to refuse."""
+    is_bytes = isinstance(scales, Tensor) and scales.dtype == torch.uint8
+    return scales.view(torch.float8_e4m3fn) if is_bytes else scales

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epmoe.errors import check_tensor, check_width, lookup
+from epmoe.errors import as_e4m3, check_tensor, check_width, lookup
 from epmoe.formats import (
     ACTIVATIONS,
     FAMILIES,
@@ -126,13 +126,22 @@ class Experts:
             fc1.store(e, first)
             fc2.store(e, [last])
             if expert.biases is not None:
+                for bias in expert.biases:
+                    if bias is not None:
+                        _largest(f"a bias of local expert {e}", bias)
                 fc1 = fc1.with_bias(e, [bias for bias in expert.biases[:2] if bias is not None])
                 fc2 = fc2.with_bias(e, [expert.biases[2]])
         return cls(chosen, replace(fc1, activation=function, limits=limits), fc2)
 
     def calibrated(self, token_scale: float, down_scales: Tensor) -> "Experts":
         """With fixed tensor scales for the tokens and for each expert's FC1 output, [E_local]."""
-        scales = down_scales.to(self.device, torch.float32, copy=True)
+        if not self.family.calibrated:
+            raise ValueError(f"family {self.family.name!r} takes no input scales; use 'nvfp4'")
+        token_scale = _each("token_scale", token_scale, 1).item()
+        if not 0 < token_scale < torch.inf:
+            raise ValueError(f"token_scale is {token_scale}; pass a positive number")
+        scales = _positive("down_scales", _each("down_scales", down_scales, self.count))
+        scales = scales.to(self.device).clone()
         fc1, fc2 = replace(self.fc1, out_scales=scales), replace(self.fc2, in_scales=scales)
         return Experts(self.family, fc1, fc2, token_scale)
 
@@ -181,14 +190,19 @@ def _checked(name: str, weight: Weight, shape: tuple[int, ...], device: torch.de
     count, rows, columns = shape
     check_width(f"the length of {name}'s rows", columns)
     check_tensor(f"{name}.data", weight.data, (count, rows, columns // 2), [torch.uint8], device)
-    dtypes = [torch.float8_e4m3fn, torch.uint8]
-    check_tensor(f"{name}.scale", weight.scale, (count, rows, columns // 16), dtypes, device)
+    scale = as_e4m3(weight.scale)
+    check_tensor(
+        f"{name}.scale", scale, (count, rows, columns // 16), [torch.float8_e4m3fn], device
+    )
     return replace(weight, global_scale=_each(f"{name}.global_scale", weight.global_scale, count))
 
 
 def _each(name: str, values: float | Sequence[float] | Tensor, count: int) -> Tensor:
     """One number for all experts, or one for each, as float32 [count]."""
-    tensor = torch.as_tensor(values).detach().float().flatten()
+    try:
+        tensor = torch.as_tensor(values, dtype=torch.float32, device="cpu").detach().flatten()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} is {values!r}; pass a number, or one for each expert") from error
     if len(tensor) not in (1, count):
         raise ValueError(
             f"{name} has {len(tensor)} values; pass 1, or {count}: one for each expert"
@@ -206,7 +220,7 @@ def _positive(name: str, values: Tensor, finite: bool = True) -> Tensor:
 def _input_scale(name: str, values: Tensor | None, count: int) -> Tensor:
     if values is None:
         raise ValueError(f"{name} has no input_scale but another weight has; give all or none one")
-    return _positive(f"{name}.input_scale", _each(f"{name}.input_scale", values, count)).cpu()
+    return _positive(f"{name}.input_scale", _each(f"{name}.input_scale", values, count))
 
 
 def _limits(limit: Limit, function: Activation, count: int, device: torch.device) -> Tensor | None:
@@ -242,6 +256,9 @@ def _converted(name: str, weight: Weight, fmt: Format, device: torch.device) -> 
     data = weight.data.to(device)
     if weight.scale is not None and weight.global_scale is not None:
         scale, factor = weight.scale.to(device).view(torch.uint8), weight.global_scale.to(device)
+        if factor == 0 and (scale & 0x7F == nvfp4.NAN_SCALE).all():
+            # ModelOpt's form of an all-zero matrix: it has divided by that global scale.
+            data, scale = torch.zeros_like(data), torch.zeros_like(scale)
         if (scale >= nvfp4.NAN_SCALE).any():
             raise ValueError(f"{name} has a NaN or negative block scale; quantize it again")
         if not 0 <= factor < torch.inf or (factor == 0 and (data & 0x77).any()):
@@ -250,10 +267,15 @@ def _converted(name: str, weight: Weight, fmt: Format, device: torch.device) -> 
             return Weight(data, scale, factor)
         return Weight(nvfp4.decode(data, scale), global_scale=factor)
     values = data.float()
-    largest = values.abs().max()
-    if not largest.isfinite():
-        raise ValueError(f"{name} holds {float(largest)}; weights must be finite")
+    largest = _largest(name, values)
     if fmt != NVFP4:
         return Weight(values)
     factor = nvfp4.tensor_scale(largest)
     return Weight(*nvfp4.encode(values, factor), factor)
+
+
+def _largest(name: str, values: Tensor) -> Tensor:
+    largest = values.abs().max()
+    if not largest.isfinite():
+        raise ValueError(f"{name} holds {float(largest)}; weights must be finite")
+    return largest

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -14,13 +15,13 @@ from epmoe.comm.group import ExpertGroup
 from epmoe.comm.placement import MAX_EXPERTS, Placement, held_experts
 from epmoe.comm.transport import LocalTransport, Transport
 from epmoe.compute import Compute, find_main_loop
-from epmoe.errors import check_integer
+from epmoe.errors import check_integer, check_type
 from epmoe.experts import Experts
-from epmoe.formats import Rows
+from epmoe.formats import NVFP4, Rows
 from epmoe.kernels.finalize import finalize
 from epmoe.kernels.launch import compile_only, uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
-from epmoe.kernels.workspace import LayerShape
+from epmoe.kernels.workspace import LayerShape, allocator
 from epmoe.loading import load_layer
 from epmoe.router import Router
 
@@ -58,11 +59,13 @@ class MoE(torch.nn.Module):
         main_loop: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(experts, Experts):
-            raise TypeError(f"experts is a {type(experts).__name__}; pass an epmoe.Experts")
-        check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
-        check_integer("top_k", top_k, 1, MAX_TOP_K)
-        self.experts, self.num_experts, self.top_k, self.group = experts, num_experts, top_k, group
+        check_type("experts", experts, Experts)
+        check_type("group", group, ExpertGroup, optional=True)
+        check_type("router", router, Router, optional=True)
+        check_type("shared", shared, Experts, optional=True)
+        self.num_experts = num_experts = check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        self.top_k = top_k = check_integer("top_k", top_k, 1, MAX_TOP_K)
+        self.group = group
         if router is not None:
             router.validate(num_experts, top_k, experts.hidden)
             if router.apply_router_weight_on_input and top_k != 1:
@@ -91,10 +94,16 @@ class MoE(torch.nn.Module):
             experts.count,
             experts.token_scale is not None,
         )
-        self._bind_to_device()
+        self._bind(experts)
         if group is not None:
-            name, scale = experts.activation.name, experts.token_scale
-            offer = LayerOffer(self._shape, num_experts, name, self.held, scale)
+            description = {
+                "activation": experts.activation.name,
+                "routing": self.router.rule,
+                "a shared expert": self.shared is not None,
+            }
+            offer = LayerOffer(
+                self._shape, num_experts, description, self.held, experts.token_scale
+            )
             self._seat = group.join(offer, experts.device, self)
 
     @classmethod
@@ -112,9 +121,15 @@ class MoE(torch.nn.Module):
         """
         return cls(**load_layer(model, layer, family, group, device), group=group)
 
-    def _bind_to_device(self) -> None:
-        device = self.experts.device
-        self._compute = Compute(self.experts, find_main_loop(self._main_loop_name, device))
+    @property
+    def experts(self) -> Experts:
+        return self._compute.experts
+
+    @torch.inference_mode(False)  # these tensors outlive the caller's mode
+    def _bind(self, experts: Experts) -> None:
+        """Everything that depends on where the experts lie."""
+        device = experts.device
+        self._compute = Compute(experts, find_main_loop(self._main_loop_name, device))
         table = Placement(self.num_experts, [self.held]).table(device)
         self._local = LocalTransport(self._shape, self.experts.token_scale, table)
         pinned = device.type == "cuda"
@@ -127,10 +142,21 @@ class MoE(torch.nn.Module):
         if device != self.experts.device:
             if self.group is not None:
                 raise ValueError(f"a layer in a group cannot move; build it on {device} instead")
-            self.experts = self.experts.to(device)
-            self._bind_to_device()
+            self._bind(self.experts.to(device))
         super()._apply(lambda tensor: tensor.to(device), recurse)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if self.group is not None:
+            raise TypeError("a layer in a group cannot be copied; build another on the group")
+        bound = ("_compute", "_local", "_bad_id", "_compiled")
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy({k: v for k, v in vars(self).items() if k not in bound}, memo))
+        twin._bind(deepcopy(self.experts, memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("packed weights live in memory only; keep the checkpoint and load it again")
 
     @torch.no_grad()
     def forward(
@@ -159,11 +185,8 @@ class MoE(torch.nn.Module):
                 x, router_logits, topk_ids, topk_weights, is_padding, out,
             )  # fmt: skip
             tokens = len(call.out)
-            if group is not None and tokens > group.max_tokens:
-                raise ValueError(
-                    f"got {tokens} tokens but max_tokens is {group.max_tokens}; build the group "
-                    "again with a larger max_tokens, or split the batch"
-                )
+            if group is not None:
+                group.check_tokens(tokens)
             self._compile(call)
             self._run(call)
         except BaseException:
@@ -206,22 +229,35 @@ class MoE(torch.nn.Module):
         self.shared._run(Call(Rows(x), logits, None, None, call.padding, out))
         return out
 
-    def _compile(self, call: Call) -> None:
+    def _compile(self, *calls: Call) -> None:
         """On the first call of its kind, compile for every token count."""
-        if call.out.is_cuda and (kind := call.kind()) not in self._compiled:
+        new = {kind: call for call in calls if (kind := call.kind()) not in self._compiled}
+        if new and calls[0].out.is_cuda:
             with compile_only():
-                self._run(call.emptied())
-            self._compiled.add(kind)
+                for call in new.values():
+                    self._run(call.emptied())
+        self._compiled.update(new)
 
     def compile_kernels(self) -> None:
-        """Compile for bf16 tokens, routed by the router and by the caller."""
-        shape, device = self._shape, self.experts.device
-        x = torch.empty(0, shape.hidden, dtype=torch.bfloat16, device=device)
-        weights = torch.empty(0, self.top_k, dtype=torch.float32, device=device)
-        for dtype in ID_DTYPES:
-            self._compile(Call(Rows(x), None, weights.to(dtype), weights, None, x))
-        if self.router.weight is not None:
-            self._compile(Call(Rows(x), None, None, None, None, x))
+        """Compile for bf16 tokens and float32 routing weights, however they are routed."""
+        empty, router = allocator(self.experts.device), self.router
+        x, weights = (
+            empty((0, self._shape.hidden), torch.bfloat16),
+            empty((0, self.top_k), torch.float32),
+        )
+        calls = [Call(Rows(x), None, weights.to(dtype), weights, None, x) for dtype in ID_DTYPES]
+        if router.weight is not None:
+            calls.append(Call(Rows(x), None, None, None, None, x))
+        if self.top_k <= self.num_experts:
+            for dtype in (torch.float32, torch.bfloat16):
+                calls.append(
+                    Call(Rows(x), empty((0, self.num_experts), dtype), None, None, None, x)
+                )
+        needs_floats = self.shared is not None or router.apply_router_weight_on_input
+        if self._shape.family.tokens == NVFP4 and not needs_floats:
+            data, scales, _ = Rows.allocate(0, self._shape.hidden, NVFP4, empty)
+            calls.append(Call(Rows(data, scales), None, weights.long(), weights, None, x))
+        self._compile(*calls, *(call._replace(padding=empty((0,), torch.bool)) for call in calls))
 
     def check(self) -> None:
         """Wait for the device, and raise what it recorded. For use after graph replays."""

@@ -7,7 +7,7 @@ import torch
 
 from epmoe.checkpoints import open_layer
 from epmoe.comm.group import ExpertGroup
-from epmoe.errors import lookup
+from epmoe.errors import check_type, lookup
 from epmoe.experts import Experts
 from epmoe.formats import FAMILIES
 from epmoe.kernels.launch import resolve_device
@@ -24,7 +24,8 @@ def load_layer(
     """Experts are read, quantized and packed one at a time."""
     if family is not None:
         lookup("family", family, FAMILIES)  # before anything is downloaded
-    target = resolve_device(device if device or group is None else group.device)
+    check_type("group", group, ExpertGroup, optional=True)
+    target = resolve_device(group.device if device is None and group is not None else device)
     source = open_layer(model, layer)
     calibration = None
     if FAMILIES[family or source.weight_format].calibrated:
@@ -52,6 +53,8 @@ def load_layer(
         shape = (1, len(stored.up.data), source.hidden)
         activation, limit = source.shared_activation, source.shared_limit
         shared = Experts.from_each([stored], shape, own, target, activation=activation, limit=limit)
+        if shared.family.calibrated and (scales := source.shared_input_scales()) is not None:
+            shared = shared.calibrated(*scales)
     gate = source.shared_gate()
     router = Router(**source.router, apply_router_weight_on_input=source.weight_on_input)
     return {

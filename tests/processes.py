@@ -8,8 +8,10 @@ import time
 import traceback
 import warnings
 from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from cases import Backend
 
 import epmoe
 from epmoe.comm.heaps import Heap
+from epmoe.kernels import ptx
 
 
 def host_heap(ranks, size, device):
@@ -97,6 +100,9 @@ def run_ranks(size, setup, function, *arguments):
     """Call `function(setup, rank, size, *arguments)` in each of `size` processes."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["epmoe", "pytest"])
+    # The server defines the kernels once for all tests, whatever this one has set.
+    with patch.dict(os.environ, TRITON_INTERPRET=str(int(ptx.INTERPRETED.value))):
+        forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             context.Process(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from epmoe import cli
 from epmoe.comm.traffic import count_traffic
@@ -97,3 +97,15 @@ def test_traffic_counts_a_token_once_for_each_other_rank():
     nvfp4 = count_traffic(owners, NVFP4, 64, routes_go_to_all=True)
     assert nvfp4 == [(3 * 40, 48, 128), (0, 0, 3 * 128), (40, 24, 128)]
     assert count_traffic(owners, BF16, 64, routes_go_to_all=False)[0] == (3 * 128, 36, 128)
+
+
+def test_an_error_on_one_rank_is_printed_once(tmp_path):
+    tiny_models = pytest.importorskip("tiny_models")
+    tiny_models.save("qwen3_moe", tmp_path)
+    name = f"model.layers.1.mlp.experts.{tiny_models.EXPERTS - 1}.up_proj.weight"
+    weight = load_file(tmp_path / "model.safetensors")[name]
+    tiny_models.edit_tensors(tmp_path, {name: weight * torch.nan})
+    command = [sys.executable, "-m", "epmoe", "run", "--ranks=2", "--layer=1", "--model", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert done.stderr.count("epmoe: error:") == done.stderr.count("error: on rank 1: up of") == 1

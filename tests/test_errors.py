@@ -251,7 +251,7 @@ def test_asking_a_group_for_inputs(world):
     assert_refused("[(32, 2), (48, 2)]", "layer=", group.inputs, 1)
     assert_refused("layer is 3", "0 to 2", group.inputs, 1, 3)
     assert group.inputs(8, 2).x_packed.shape == (8, 24)
-    assert_refused("is 9", "0 to 8", group.inputs, 9, 2)
+    assert_refused("9 tokens but max_tokens is 8", "larger max_tokens", group.inputs, 9, 2)
 
 
 @pytest.mark.parametrize("transport", ["auto", "collective"])

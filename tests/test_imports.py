@@ -32,7 +32,7 @@ def parts_imported(path):
                 yield part if part in LEVEL else "__init__"
 
 
-@pytest.mark.parametrize("part", LEVEL)
+@pytest.mark.parametrize("part", sorted(LEVEL))
 def test_imports_point_down(part):
     paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     imported = {other for path in paths for other in parts_imported(path)} - {part}

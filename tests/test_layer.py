@@ -1,5 +1,7 @@
 """One rank's layer against the reference and the contract, on every back end."""
 
+import copy
+import io
 import math
 
 import pytest
@@ -241,3 +243,14 @@ def test_casting_a_model_leaves_the_layer_as_it_is(backend):
     layer, x = case.layer(backend, router=router.to(backend.device)), case.batch(5).x
     want = layer(x.to(backend.device))
     assert same_bits(torch.nn.Sequential(layer).half()(x.to(backend.device)), want)
+
+
+def test_autocast_and_copying_change_nothing(backend):
+    case = Case()
+    layer, batch = case.layer(backend), case.batch(9)
+    want, twin = batch.through(layer), copy.deepcopy(layer)
+    assert twin.experts.fc1.words.data_ptr() != layer.experts.fc1.words.data_ptr()
+    with torch.autocast(backend.device.type):
+        assert same_bits(batch.through(twin), want)
+    with pytest.raises(TypeError, match="in memory only"):
+        torch.save(layer, io.BytesIO())

@@ -2,6 +2,8 @@
 
 import os
 import time
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import epmoe
 from epmoe.comm.barrier import EPOCHS
+from epmoe.comm.heaps import HEAPS, Heap
 from epmoe.staging import prepare_megamoe_nvfp4_inputs
 
 main_setups = pytest.mark.parametrize("setup", [CPU, *PEER])
@@ -98,8 +101,13 @@ def _staged_inputs(setup, rank, size):
             want = alone(epmoe.Inputs(*(view.clone() for view in inputs)))
             assert_as_alone(setup, layer(inputs), want, case.family)
             assert want.any(1).all()
-        with pytest.raises(ValueError, match=r"is 41; pass an integer from 0 to 40"):
-            group.inputs(41)
+        dist.barrier()
+        if group.transport == "peer" and rank == 0:
+            with pytest.raises(ValueError, match="does not start at its first token"):
+                layer(epmoe.Inputs(*(view[2:] for view in inputs)))
+        else:
+            with pytest.raises(ValueError, match="got 41 tokens but max_tokens is 40"):
+                group.inputs(41)
 
 
 @main_setups
@@ -163,7 +171,7 @@ def _refusal(setup, rank, size):
     case = Case("nvfp4_a16")
     refusals = [
         (case.batch(9), "got 9 tokens but max_tokens is 8", "rank 1 was given 9 tokens .* is 8"),
-        (Case(H=32).batch(2), r"x has shape \[2, 32\]", "rank 1 stopped before dispatch"),
+        (Case(H=32).batch(2), r"x has shape \[2, 32\]", "rank 1 stopped on an error of its own"),
     ]
     for bad, own_error, message in refusals:
         with setup.group(max_tokens=8) as group:  # a new group works after a failed one
@@ -178,6 +186,45 @@ def _refusal(setup, rank, size):
 @main_setups
 def test_a_refused_call_aborts_every_rank(setup):
     run_ranks(2, setup, _refusal)
+
+
+def _error_within_a_step(setup, rank, size):
+    case = Case("nvfp4_a16")
+    with setup.group() as group:
+        layer = case.layer(setup.backend, group)
+        group.warmup()
+        if rank == 1:
+            layer._compute._operand = Mock(side_effect=MemoryError)
+            with pytest.raises(MemoryError):
+                case.batch(9).through(layer)
+            group.close()
+            os._exit(0)
+        _fails(layer, case.batch(9), "rank 1 stopped|another rank is dead")
+
+
+@main_setups
+def test_an_error_within_a_step_gives_no_peer_an_answer(setup):
+    run_ranks(2, setup, _error_within_a_step)
+
+
+def _collective_release(setup, rank, size):
+    release = Mock()
+
+    def heap(*arguments):
+        return Heap(HEAPS.get(setup.heap, setup.heap)(*arguments).views, release)
+
+    for raises in (False, True):
+        with suppress(KeyError), setup.group(heap=heap) as group:
+            Case().batch(2).through(Case().layer(setup.backend, group))
+            if raises and rank == 1:
+                time.sleep(0.3)
+                raise KeyError
+        assert release.call_count == 1
+
+
+@peer_setups
+def test_a_heap_is_released_by_all_ranks_or_by_none(setup):
+    run_ranks(2, setup, _collective_release)
 
 
 def _out_of_step(setup, rank, size):
@@ -219,6 +266,11 @@ def _disagreements(setup, rank, size):
     refused("max_tokens 40 on rank 0 but 41 on rank 1", Case(), 40 + rank)
     refused("layer 0 has top_k 2 on rank 0 but 3 on rank 1", Case(K=2 + rank))
     refused("family 'nvfp4' on rank 0 but 'bf16'", Case(["nvfp4", "bf16"][rank]))
+    refused(
+        "routing .*'softmax'.* on rank 0",
+        Case(),
+        router=epmoe.Router(scoring_func=["softmax", "sigmoid"][rank]),
+    )
     refused("input scales on some ranks only", Case(["nvfp4", "calibrated"][rank]))
     refused(r"expert 0 is held by the ranks \[0, 1\]", Case(), local_expert_offset=0)
 

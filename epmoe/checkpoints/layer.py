@@ -86,10 +86,11 @@ class CheckpointLayer:
 
         Tokens are quantized once, before dispatch, so theirs is the maximum over all E experts.
         """
-        scales = self._routed.input_scales()
-        if scales is None:
-            return None
-        return scales[:, :-1].max().item(), scales[:, -1].contiguous()
+        return _calibration(self._routed)
+
+    def shared_input_scales(self) -> tuple[float, torch.Tensor] | None:
+        """The same for the shared expert."""
+        return _calibration(self._shared) if self._shared else None
 
     def _stored(self, layout: Layout, count: int, width: int) -> StoredExperts:
         nvfp4 = recognize(self._tensors, layout, self._config.content)
@@ -148,6 +149,11 @@ class CheckpointLayer:
                 "describes, and ignoring it could change the output; check that the two belong "
                 "together"
             )
+
+
+def _calibration(experts: StoredExperts) -> tuple[float, torch.Tensor] | None:
+    scales = experts.input_scales()
+    return None if scales is None else (scales[:, :-1].max().item(), scales[:, -1].contiguous())
 
 
 def _find(config: Config, tensors: Tensors, layer: int) -> tuple[str, Naming]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import multiprocessing
 
 from epmoe.comm.group import MAX_RANKS
+from epmoe.comm.ranks import CommonError
 from epmoe.errors import GroupError
 
 Command = Callable[[argparse.Namespace, torch.device], int]
@@ -50,6 +51,8 @@ def launch(command: Command, options: argparse.Namespace) -> int:
             multiprocessing.spawn(_own_rank, (command, options, store, size), size)
         except multiprocessing.ProcessExitedException as error:
             return error.exit_code if error.exit_code > 0 else _complain(str(error))
+        except multiprocessing.ProcessRaisedException as error:
+            return _complain(str(error))
     return 0
 
 
@@ -77,10 +80,13 @@ def _run_rank(
             backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store, rank=in_world[0], world_size=in_world[1])
     try:
-        status = command(options, device)
+        try:
+            status = command(options, device)
+        except CommonError as error:
+            status = _complain(str(error)) if on_node[0] == 0 else USAGE_ERROR
         dist.all_reduce(torch.zeros(1))  # rank 0 has printed before any rank exits
         return status
-    except (ValueError, TypeError, OSError, ImportError, GroupError) as error:
+    except (ValueError, ImportError, GroupError) as error:
         return _complain(str(error))
     finally:
         dist.destroy_process_group()

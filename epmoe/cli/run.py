@@ -41,32 +41,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, device: torch.device) -> int:
-    if options.model is None and options.layer is not None:
-        raise ValueError(f"got --layer {options.layer} without --model; say whose layer it is")
     ranks = Ranks(None)
-    given = None if options.input is None else _read_tokens(options.input)
-    most = options.tokens or _TOKENS if given is None else math.ceil(len(given) / ranks.size)
-    settings = {"transport": options.transport, "heap": options.heap, "device": device}
-    with ExpertGroup(ranks, most, **settings) as group:
-        if options.model is None:
-            layer = _seeded_layer(options.family or "nvfp4", group, device)
-        else:
-            layer = MoE.from_pretrained(options.model, options.layer or 0, options.family, group)
-        hidden = layer.experts.hidden
-        if given is None:
-            given = _seeded(0, ranks.size * most, hidden).bfloat16()
-        check_tensor(f"the tensor in {options.input}", given, ("T", hidden), FLOAT_DTYPES)
-        report = _measure(layer, given.to(device), ranks)
+    group, layer, tokens = ranks.together(lambda: _prepare(options, ranks, device))
+    with group:
+        report = _measure(layer, tokens.to(device), ranks)
         report = {"model": options.model, "transport": group.transport, **report}
     if ranks.rank == 0:
         print(json.dumps(report) if options.json else _table(report), flush=True)
     return 0 if report["ok"] else 1
 
 
+def _prepare(
+    options: argparse.Namespace, ranks: Ranks, device: torch.device
+) -> tuple[ExpertGroup, MoE, Tensor]:
+    """This rank's part of the layer, and the tokens of all ranks. Nothing here is collective."""
+    if options.model is None and options.layer is not None:
+        raise ValueError(f"got --layer {options.layer} without --model; say whose layer it is")
+    tokens = None if options.input is None else _read_tokens(options.input)
+    most = (options.tokens or _TOKENS) if tokens is None else math.ceil(len(tokens) / ranks.size)
+    group = ExpertGroup(ranks, most, transport=options.transport, heap=options.heap, device=device)
+    if options.model is None:
+        layer = _seeded_layer(options.family or "nvfp4", group, device)
+    else:
+        layer = MoE.from_pretrained(options.model, options.layer or 0, options.family, group)
+    hidden = layer.experts.hidden
+    if tokens is None:
+        tokens = _seeded(0, ranks.size * most, hidden).bfloat16()
+    check_tensor(f"the tensor in {options.input}", tokens, ("T", hidden), FLOAT_DTYPES)
+    if not tokens.isfinite().all():
+        raise ValueError(f"{options.input} holds NaN or infinity; pass finite tokens")
+    return group, layer, tokens
+
+
 def _read_tokens(path: str) -> Tensor:
     try:
         tensors = list(load_file(path).items())
-    except SafetensorError as error:
+    except (SafetensorError, OSError) as error:
         raise ValueError(f"{path} is no complete safetensors file: {error}") from error
     if len(tensors) != 1 or not tensors[0][1].numel() or not tensors[0][1].dim():
         found = {name: list(tensor.shape) for name, tensor in tensors}

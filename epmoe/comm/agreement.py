@@ -17,7 +17,7 @@ class LayerOffer:
 
     shape: LayerShape
     num_experts: int
-    activation: str
+    description: dict[str, Any]  # all else that shapes the output
     held: tuple[int, ...]
     token_scale: float | None
 
@@ -29,7 +29,7 @@ class LayerOffer:
             "expert width": self.shape.intermediate,
             "top_k": self.shape.top_k,
             "num_experts": self.num_experts,
-            "activation": self.activation,
+            **self.description,
         }
 
 

@@ -19,7 +19,7 @@ from epmoe.kernels.launch import Kernel
 from epmoe.staging.row import moved
 
 EPOCHS = tl.constexpr(1 << 15)  # a peer is never more than one barrier away, so this may wrap
-MAX_LAYERS = 1 << 16
+MAX_LAYERS = (1 << 16) - 1  # the number after the last stands for closing
 _LATE = tl.constexpr(int(failures.Cause.LATE))
 _OUT_OF_STEP = tl.constexpr(int(failures.Cause.OUT_OF_STEP))
 

@@ -5,6 +5,7 @@ group's. Every step opens with a header from each rank, which also carries refus
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from epmoe.comm.ranks import Ranks
 from epmoe.comm.transport import Inbox, Returns, local_inbox
 from epmoe.errors import GroupError
 from epmoe.formats import Rows
-from epmoe.kernels.launch import is_compiling
+from epmoe.kernels.launch import is_capturing, is_compiling
 from epmoe.kernels.routes import NOWHERE, Routes
 from epmoe.kernels.workspace import allocator
 from epmoe.staging.convert import convert
@@ -28,7 +29,7 @@ class CollectiveFabric(PrivateInputs):
     ) -> None:
         super().__init__(max_tokens, device)
         self.ranks, self.device, self._describe = ranks, device, describe
-        self._failure = 0
+        self._failure, self.in_step = 0, False
 
     def connect(self, layer: Agreement) -> "CollectiveTransport":
         return CollectiveTransport(layer, self)
@@ -38,7 +39,11 @@ class CollectiveFabric(PrivateInputs):
 
     def abort(self, failure: int) -> None:
         self._failure = failure
-        self._exchange_headers([[failure, 0, 0]] * self.ranks.size)
+        # Within a step the peers expect rows, and would take a header for them. They are left to
+        # the process group's deadline.
+        if not self.in_step and not is_capturing(self.device):
+            with suppress(GroupError):  # the caller has an error of its own to raise
+                self._exchange_headers([[failure, 0, 0]] * self.ranks.size)
 
     def announce(self, layer: int, sent: list[int]) -> list[int]:
         """Tell each rank how many tokens it will get, and learn the same of it."""
@@ -50,6 +55,7 @@ class CollectiveFabric(PrivateInputs):
                 self._failure = failures.encode(failures.Cause.OUT_OF_STEP, rank, theirs)
         if self._failure:
             raise GroupError(self._describe(self._failure))
+        self.in_step = True
         return [count for _, _, count in headers]
 
     def _exchange_headers(self, headers: list[list[int]]) -> list[list[int]]:
@@ -57,7 +63,17 @@ class CollectiveFabric(PrivateInputs):
         return self.exchange(torch.tensor(headers, device=self.device), ones, ones).tolist()
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return rows if is_compiling() else self.ranks.exchange(rows, sent, received)
+        if is_compiling():
+            return rows
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        try:
+            self.ranks.exchange(result, rows, received, sent)
+        except RuntimeError as error:
+            self._failure = self._failure or failures.encode(
+                failures.Cause.CUT_OFF, self.ranks.rank
+            )
+            raise GroupError(self._describe(self._failure)) from error
+        return result
 
 
 class CollectiveTransport:
@@ -68,7 +84,7 @@ class CollectiveTransport:
 
     def dispatch(self, tokens: Rows, routes: Routes) -> Inbox:
         shape, fabric, size = self._layer.shape, self._fabric, self._fabric.ranks.size
-        if fabric.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(fabric.device):
             raise RuntimeError(
                 "the collective transport reads sizes on the host, so it cannot be captured; "
                 "call the layer eagerly, or use transport='peer'"
@@ -122,6 +138,7 @@ class CollectiveTransport:
         # As bytes, which every back end can send.
         results = inbox.returns[self._live].view(torch.uint8)
         arrived = self._fabric.exchange(results, self._back, self._due).view(torch.bfloat16)
+        self._fabric.in_step = False
         rows = arrived.new_empty(len(self._homes), arrived.shape[1])
         rows[self._homes[: len(arrived)]] = arrived
         return Returns(rows)

@@ -13,6 +13,7 @@ class Cause(IntEnum):
     OUT_OF_STEP = 2  # the detail is the culprit's layer
     TOO_MANY_TOKENS = 3  # the detail is their number
     REFUSED = 4
+    CUT_OFF = 5  # the culprit is the rank that noticed
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def word(cause: tl.tensor, phase: tl.tensor, culprit: tl.tensor, detail: tl.tens
 
 
 def encode(cause: Cause, culprit: int, detail: int = 0) -> int:
-    """A failure that the host found, which is always before it dispatches."""
+    """A failure that the host found."""
     return int(word.fn(cause, 0, culprit, detail))
 
 
@@ -37,6 +38,7 @@ def describe(failure: int, max_tokens: int, timeout: float) -> str:
         Cause.TOO_MANY_TOKENS: (
             f"was given {detail} tokens to {phase} but max_tokens is {max_tokens}"
         ),
-        Cause.REFUSED: f"stopped before {phase} on an error of its own",
+        Cause.REFUSED: "stopped on an error of its own",
+        Cause.CUT_OFF: "saw a collective fail, so another rank is dead or late",
     }[cause]
     return f"rank {culprit} {what}. The group is aborted: close it and build a new one"

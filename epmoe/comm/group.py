@@ -22,7 +22,7 @@ from epmoe.comm.ranks import Ranks
 from epmoe.comm.solo import SoloFabric
 from epmoe.comm.transport import Transport
 from epmoe.errors import GroupError, check_integer, lookup
-from epmoe.kernels.launch import resolve_device
+from epmoe.kernels.launch import is_capturing, resolve_device
 
 MAX_RANKS = 256
 _MAX_ROWS = 2**26  # of an inbox, so that its routes can be counted in 32 bits
@@ -47,6 +47,12 @@ class Seat:
     member: weakref.ref[Member]  # the group keeps no weights alive
     agreement: Agreement | None = None
     transport: Transport | None = None
+
+
+def _compile(seats: list[Seat]) -> None:
+    for seat in seats:
+        if (member := seat.member()) is not None:
+            member.compile_kernels()
 
 
 class ExpertGroup:
@@ -79,10 +85,10 @@ class ExpertGroup:
         self._ranks = process_group if isinstance(process_group, Ranks) else Ranks(process_group)
         self.rank, self.size = self._ranks.rank, self._ranks.size
         check_integer("the number of ranks", self.size, 1, MAX_RANKS)
-        check_integer("max_tokens", max_tokens, 1, _MAX_ROWS // self.size)
-        if not 0 < timeout <= 1e6:
-            raise ValueError(f"timeout is {timeout}; pass seconds, above 0 and up to 1e6")
-        self.max_tokens, self.timeout = max_tokens, timeout
+        self.max_tokens = check_integer("max_tokens", max_tokens, 1, _MAX_ROWS // self.size)
+        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
+            raise ValueError(f"timeout is {timeout!r}; pass seconds, above 0 and up to 1e6")
+        self.timeout = float(timeout)
         #: After warm-up, the transport in use: "peer", "collective", or "local" for one rank.
         self.transport = lookup("transport", transport, {name: name for name in TRANSPORTS})
         self.device = None if device is None else resolve_device(device)
@@ -93,7 +99,7 @@ class ExpertGroup:
 
     def local_experts(self, num_experts: int) -> range:
         """The ids of the experts that this rank loads."""
-        check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        num_experts = check_integer("num_experts", num_experts, 1, MAX_EXPERTS)
         return even_share(num_experts, self.rank, self.size)
 
     def join(self, offer: LayerOffer, device: torch.device, member: Member) -> Seat:
@@ -114,6 +120,7 @@ class ExpertGroup:
             if seat.transport is None:
                 raise GroupError("this layer was refused at warm-up; build it again")
 
+    @torch.inference_mode(False)  # the buffers outlive the caller's mode
     def warmup(self) -> None:
         """Compare the ranks' layers, allocate for the largest, and compile.
 
@@ -124,12 +131,12 @@ class ExpertGroup:
         new = [seat for seat in self._seats if seat.transport is None]
         if not new or self.device is None:
             return
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.device):
             raise RuntimeError("the group is not warmed up; call group.warmup() before capturing")
         try:
             with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
                 self._connect(new, self.device)
-                self._compile(new)
+                self._ranks.together(lambda: _compile(new))
         except BaseException:
             # All ranks refuse the new layers alike, and the older ones go on working.
             del self._seats[-len(new) :]
@@ -171,27 +178,20 @@ class ExpertGroup:
             self._ranks, layers, self.max_tokens, self.timeout, device, self._provider
         )
 
-    def _compile(self, new: list[Seat]) -> None:
-        """All ranks leave together, however long one of them compiles, and even if it fails."""
-        error = None
-        try:
-            for seat in new:
-                if (member := seat.member()) is not None:
-                    member.compile_kernels()
-        except Exception as caught:
-            error = caught
-        for rank, message in enumerate(self._ranks.gather(error and repr(error))):
-            if message:
-                raise GroupError(f"rank {rank} failed to compile: {message}") from error
-
+    @torch.inference_mode(False)
     def inputs(self, tokens: int, layer: int | None = None) -> Inputs:
         """Views of this rank's buffers for `tokens` tokens, to stage into and pass to a layer.
 
         Fill them just before that call: any other call on the group may overwrite them. If the
         layers differ in H or K, `layer` says which one, counted in the order they were built.
         """
-        check_integer("the number of tokens, up to max_tokens,", tokens, 0, self.max_tokens)
         self.warmup()
+        tokens = check_integer("the number of tokens", tokens, 0, 2**31)
+        try:
+            self.check_tokens(tokens)
+        except ValueError:
+            self.abort(tokens)
+            raise
         layers = [seat.agreement for seat in self._seats if seat.agreement is not None]
         if layer is not None:
             check_integer("layer", layer, 0, len(layers) - 1)
@@ -203,6 +203,13 @@ class ExpertGroup:
         if len(sizes) > 1:
             raise ValueError(f"the group's layers have (H, K) of {sizes}; say which with layer=")
         return Inputs(*(view[:tokens] for view in self._fabric.inputs(layers[0])))
+
+    def check_tokens(self, tokens: int) -> None:
+        if tokens > self.max_tokens:
+            raise ValueError(
+                f"got {tokens} tokens but max_tokens is {self.max_tokens}; build the group again "
+                "with a larger max_tokens, or split the batch"
+            )
 
     def abort(self, tokens: int = 0) -> None:
         """Called by a layer that refuses a call of `tokens` tokens, so that no peer waits."""

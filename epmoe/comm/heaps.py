@@ -13,7 +13,7 @@ from epmoe.comm.ranks import Ranks
 @dataclass(frozen=True)
 class Heap:
     views: list[Tensor]  # uint8: each rank's memory, as this rank reaches it
-    release: Callable[[], None] = lambda: None  # may wait for all ranks to call it
+    release: Callable[[], None] | None = None  # collective; None if dropping the views suffices
 
 
 HeapProvider = Callable[[Ranks, int, torch.device], Heap]
@@ -57,7 +57,7 @@ def nvshmem_heap(ranks: Ranks, size: int, device: torch.device) -> Heap:
             f"{ranks.size}; pass heap='torch'"
         )
     pes = ranks.gather(nvshmem.my_pe())
-    memory = nvshmem.tensor((size,), dtype=torch.uint8)
+    memory = nvshmem.tensor((size,), dtype=torch.uint8, except_on_del=False)
     views = [memory if pe == nvshmem.my_pe() else nvshmem.get_peer_tensor(memory, pe) for pe in pes]
     _NVSHMEM_HEAPS.open += 1
 

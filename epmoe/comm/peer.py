@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.comm.arena import Arena, bytes_needed
-from epmoe.comm.barrier import Barrier, Control
+from epmoe.comm.barrier import MAX_LAYERS, Barrier, Control
 from epmoe.comm.fabric import Agreement, Inputs
 from epmoe.comm.heaps import HeapProvider
 from epmoe.comm.placement import MAX_EXPERTS
@@ -126,8 +126,11 @@ class PeerFabric:
         self.barrier(0, 0, 0, refusal=failure)
 
     def close(self, healthy: bool) -> None:
+        # A collective release has no deadline, so it is entered only if every rank is seen to come.
+        if self._heap.release is not None and healthy:
+            self.barrier(0, MAX_LAYERS, 0)
         # Past this rank's last barrier, no healthy peer has anything left to store here.
-        if not self.failure(synchronize=True) and healthy:
+        if not self.failure(synchronize=True) and healthy and self._heap.release is not None:
             self._heap.release()
 
 
@@ -144,8 +147,17 @@ class PeerTransport:
         self._segments = Segments(starts, len(buffers.slots) // self._size, sources)
 
     def dispatch(self, tokens: Rows, routes: Routes) -> Inbox:
-        rows, slots, returns, _, workspace = self._buffers
+        rows, slots, returns, own, workspace = self._buffers
         count, top_k = routes.ids.shape
+        if (
+            own is not None
+            and 0 < tokens.data.data_ptr() - own.x_packed.data_ptr() < own.x_packed.nbytes
+        ):
+            # A later part of the staged inputs. The push would move it onto the earlier rows.
+            raise ValueError(
+                "got a slice of group.inputs(...) that does not start at its first token; stage "
+                "these tokens by themselves, or pass a copy"
+            )
         push(tokens, self.token_scale, routes, rows, slots, self._first_row, self._barrier)
         self._barrier(0, self._layer.number, count)
         # Peers probably have as many tokens as this rank. An idle one prepares for the most.

@@ -27,7 +27,9 @@ def held_experts(
         if count > num_experts:
             raise ValueError(f"got {count} experts but num_experts is {num_experts}; raise it")
         assert offset is not None
-        check_integer(f"local_expert_offset, for {count} experts,", offset, 0, num_experts - count)
+        offset = check_integer(
+            f"local_expert_offset, for {count} experts,", offset, 0, num_experts - count
+        )
         return tuple(range(offset, offset + count))
     if offset is not None:
         raise ValueError("got both local_expert_offset and expert_map; pass one of them")

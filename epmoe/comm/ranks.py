@@ -1,12 +1,19 @@
 """The host's view of a group of ranks: all that epmoe asks of torch.distributed."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from epmoe.errors import GroupError
+
 Value = TypeVar("Value")
+
+
+class CommonError(GroupError):
+    """Raised on every rank at once, so they are still in step."""
 
 
 class Ranks:
@@ -35,8 +42,23 @@ class Ranks:
         dist.all_gather_object(values, value, self.process_group)
         return values
 
-    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send each rank its run of `rows`, and return theirs in rank order. Collective."""
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows, received, sent, self.process_group)
+    def together(self, work: Callable[[], Value]) -> Value:
+        """All ranks leave when the last has done its work, and all raise if any fails."""
+        try:
+            result = work()
+        except Exception as error:
+            self._raise_first(str(error) or repr(error), error)
+            raise
+        self._raise_first(None, None)
         return result
+
+    def _raise_first(self, message: str | None, cause: Exception | None) -> None:
+        messages = self.gather(message)
+        for rank, first in enumerate(messages):
+            if first is not None:
+                who = "" if messages.count(first) == self.size else f"on rank {rank}: "
+                raise CommonError(who + first) from cause
+
+    def exchange(self, result: Tensor, rows: Tensor, received: list[int], sent: list[int]) -> None:
+        """Send each rank its run of `rows`, and receive theirs in rank order. Collective."""
+        dist.all_to_all_single(result, rows, received, sent, self.process_group)

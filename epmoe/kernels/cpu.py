@@ -31,6 +31,7 @@ def group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
             yield expert, chosen
 
 
+@torch.autocast("cpu", enabled=False)
 def multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
     """One expert's GEMM with its epilogue: bf16 [rows, depth] to bf16 [rows, width]."""
     parts = [x.data.float() @ matrix.T for matrix in matrices.decode(expert)]

@@ -105,6 +105,10 @@ def as_constants(record: Any) -> Any:
     return record._make(fields) if hasattr(record, "_make") else tuple(fields)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def uses_triton(tensor: torch.Tensor) -> bool:
     """CPU tensors take the torch back end, unless Triton's interpreter is switched on."""
     return not tensor.is_cpu or bool(triton.knobs.runtime.interpret)
@@ -113,7 +117,7 @@ def uses_triton(tensor: torch.Tensor) -> bool:
 def resolve_device(device: torch.device | str | None) -> torch.device:
     """With its index filled in. None means the current GPU, or the CPU where there is none."""
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.empty(0, device=device or default).device
+    return torch.empty(0, device=default if device is None else device).device
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -89,7 +88,7 @@ def _convert_in_torch(
             if scale is None:
                 row_scales = nvfp4.tensor_scale(data.abs().amax(1))
             else:
-                row_scales = torch.full((len(data),), scale, dtype=torch.float32)
+                row_scales = data.new_full((len(data),), scale)
             data, scales = nvfp4.encode(data, row_scales[:, None])
     if scales is not None:
         if sink.scales is None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.errors import check_integer, check_tensor, check_width, check_writable_rows
+from epmoe.errors import as_e4m3, check_integer, check_tensor, check_width, check_writable_rows
 from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
 from epmoe.kernels import ptx
 from epmoe.kernels.launch import Kernel, aligned, uses_triton
@@ -58,7 +58,7 @@ def packed_rows(x_packed: Tensor, x_sf: Tensor, shape: torch.Size, device: torch
     tokens, hidden = shape
     check_width("the hidden size", hidden)
     check_tensor("x_packed", x_packed, (tokens, hidden // 2), [torch.uint8], device)
-    check_tensor("x_sf", x_sf, (tokens, hidden // 16), [torch.uint8, torch.float8_e4m3fn], device)
+    check_tensor("x_sf", as_e4m3(x_sf), (tokens, hidden // 16), [torch.float8_e4m3fn], device)
     check_writable_rows("x_packed", x_packed)
     check_writable_rows("x_sf", x_sf)
     return Rows(x_packed, x_sf.view(torch.uint8))
