@@ -83,9 +83,9 @@ def _rank_main(folder, rank, size, setup, function, arguments):
     warnings.filterwarnings("ignore", module="triton")
     torch.set_num_threads(1)
     triton.knobs.runtime.interpret = setup.kernels == "interpreter"
-    if setup.kernels == "gpu":
-        torch.cuda.set_device(0)
     try:
+        if setup.kernels == "gpu":
+            torch.cuda.set_device(0)
         dist.init_process_group(
             setup.process_group, f"file://{folder}/store", timedelta(seconds=240), size, rank
         )
@@ -96,13 +96,19 @@ def _rank_main(folder, rank, size, setup, function, arguments):
         os._exit(1)
 
 
-def run_ranks(size, setup, function, *arguments):
-    """Call `function(setup, rank, size, *arguments)` in each of `size` processes."""
+def _quick_context():
+    """Forks from a process that has imported torch already. CUDA does not survive that."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["epmoe", "pytest"])
     # The server defines the kernels once for all tests, whatever this one has set.
     with patch.dict(os.environ, TRITON_INTERPRET=str(int(ptx.INTERPRETED.value))):
         forkserver.ensure_running()
+    return context
+
+
+def run_ranks(size, setup, function, *arguments):
+    """Call `function(setup, rank, size, *arguments)` in each of `size` processes."""
+    context = multiprocessing.get_context("spawn") if setup.kernels == "gpu" else _quick_context()
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             context.Process(

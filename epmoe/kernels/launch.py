@@ -50,7 +50,7 @@ class Kernel:
             if pending is None:
                 self._compiled[key] = self._function[grid](*args, **options)
             else:
-                pending.append(self._function.warmup(*args, grid=grid, **options))
+                pending.append((self._function.warmup(*args, grid=grid, **options), device))
 
 
 def _traits(args: tuple[Any, ...]) -> list[Any]:
@@ -83,18 +83,20 @@ def is_compiling() -> bool:
 def compile_only() -> Iterator[list[Any]]:
     """Kernels called inside are compiled, in parallel, and not run. Lists them on exit."""
     kernels: list[Any] = []
-    token = _pending.set(kernels)
+    pending: list[Any] = []
+    token = _pending.set(pending)
     try:
         with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             yield kernels
     finally:
         _pending.reset(token)
-    # Errors are raised here: inside, they would leave Triton's mode switched on.
-    kernels[:] = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
-    if torch.cuda.is_available():
-        # Loading waits for the device, which must not happen while another rank waits there.
-        for kernel in kernels:
-            kernel[1, 1, 1]
+    for kernel, device in pending:
+        # Errors are raised here: inside, they would leave Triton's mode switched on.
+        kernels.append(kernel.result() if hasattr(kernel, "result") else kernel)
+        if device >= 0:
+            # Loading waits for the device, which must not happen while another rank waits there.
+            with torch.cuda.device(device):
+                kernels[-1][1, 1, 1]
 
 
 def as_constants(record: Any) -> Any:
