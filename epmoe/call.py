@@ -1,5 +1,6 @@
 """The arguments of one call of a layer: checked, and flattened to what the kernels take."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,8 @@ _MAX_ROUTES = 2**31 - 2**20  # kernels count routes in 32 bits
 
 class Call(NamedTuple):
     tokens: Rows  # [T, H]
-    logits: Tensor | None  # [T, E]
-    ids: Tensor | None  # [T, K], contiguous like the next two
+    logits: Tensor | None  # [T, E], contiguous like the next three
+    ids: Tensor | None  # [T, K]
     weights: Tensor | None  # [T, K]
     padding: Tensor | None  # [T]
     out: Tensor  # [T, H]
@@ -30,9 +31,21 @@ class Call(NamedTuple):
             [None if part is None else part.dtype for part in (self.tokens.data, *self[1:])]
         )
 
+    def tensors(self) -> list[Tensor]:
+        return [part for part in (*self.tokens, *self[1:]) if part is not None]
+
+    def aliased(self) -> "Call":
+        """With a tensor object of its own for each part, even where the caller passed one twice."""
+        return self._map(Tensor.detach)
+
     def emptied(self) -> "Call":
-        rest = (None if part is None else part[:0] for part in self[1:])
-        return Call._make([self.tokens.select(slice(0)), *rest])
+        return self._map(lambda part: part[:0])
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        tokens, rest = (
+            [p if p is None else function(p) for p in each] for each in (self[0], self[1:])
+        )
+        return Call._make([Rows._make(tokens), *rest])
 
 
 def check_call(
@@ -79,7 +92,7 @@ def check_call(
         ids = flat("topk_ids", ids, (shape.top_k,), ID_DTYPES).contiguous()
         weights = flat("topk_weights", weights, (shape.top_k,), FLOAT_DTYPES).contiguous()
     elif logits is not None:
-        logits = flat("router_logits", logits, (num_experts,), FLOAT_DTYPES)
+        logits = flat("router_logits", logits, (num_experts,), FLOAT_DTYPES).contiguous()
     if padding is not None:
         padding = flat("is_padding", padding, (), [torch.bool]).contiguous()
 

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self
 
 import torch
+import triton
 from torch import Tensor
 
 from epmoe.call import Call, check_call
@@ -21,11 +23,14 @@ from epmoe.formats import NVFP4, Rows
 from epmoe.kernels.finalize import finalize
 from epmoe.kernels.launch import compile_only, uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
+from epmoe.kernels.tape import Tape, record
 from epmoe.kernels.workspace import LayerShape, allocator
 from epmoe.loading import load_layer
 from epmoe.router import Router
 
 MAX_TOP_K = 32
+_MAX_TAPED_TOKENS = 1024
+_MAX_TAPES = 512  # of about 10 kB each
 
 
 class MoE(torch.nn.Module):
@@ -134,7 +139,9 @@ class MoE(torch.nn.Module):
         self._local = LocalTransport(self._shape, self.experts.token_scale, table)
         pinned = device.type == "cuda"
         self._bad_id = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        self._zero = torch.zeros(1, 1, dtype=torch.float32, device=device)
         self._compiled: set[tuple[Any, ...]] = set()
+        self._tapes: dict[tuple[Any, ...], Tape | None] = {}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `cpu` move the layer. Its formats are fixed, so dtypes are ignored."""
@@ -149,7 +156,7 @@ class MoE(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self.group is not None:
             raise TypeError("a layer in a group cannot be copied; build another on the group")
-        bound = ("_compute", "_local", "_bad_id", "_compiled")
+        bound = ("_compute", "_local", "_bad_id", "_compiled", "_tapes")
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy({k: v for k, v in vars(self).items() if k not in bound}, memo))
         twin._bind(deepcopy(self.experts, memo))
@@ -187,8 +194,7 @@ class MoE(torch.nn.Module):
             tokens = len(call.out)
             if group is not None:
                 group.check_tokens(tokens)
-            self._compile(call)
-            self._run(call)
+            self._launch(call)
         except BaseException:
             if group is not None:
                 group.abort(tokens)
@@ -196,6 +202,37 @@ class MoE(torch.nn.Module):
         if result.data_ptr() != call.out.data_ptr():
             result.copy_(call.out.view(result.shape))
         return result
+
+    def _launch(self, call: Call) -> None:
+        """Small calls are taped, and later ones of the same form replay the tape."""
+        x, out = call.tokens.data, call.out
+        key = (x.shape[0], x.stride(0), out.stride(0), call.kind(), self._fingerprint())
+        tape = self._tapes.get(key)
+        if tape is not None and (device := x.get_device()) == torch.cuda.current_device():
+            return tape(call.tensors(), triton.runtime.driver.active.get_current_stream(device))
+        self._compile(call)
+        if key in self._tapes or not self._can_tape(call):
+            return self._run(call)
+        if len(self._tapes) == _MAX_TAPES:
+            self._tapes.clear()
+        call = call.aliased()
+        self._tapes[key] = record(partial(self._run, call), call.tensors())
+
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """All that a user can change in a layer between calls."""
+        shared = self.shared
+        return self.router.fingerprint(), shared, None if shared is None else shared._fingerprint()
+
+    def _can_tape(self, call: Call) -> bool:
+        """Whether the host is the limit, and every step is one of our kernels."""
+        return (
+            call.out.is_cuda
+            and len(call.out) <= _MAX_TAPED_TOKENS
+            and call.tokens.scales is None
+            and self.router.custom_routing_function is None
+            and not self.router.apply_router_weight_on_input
+            and (self.group is None or self.group.transport != "collective")
+        )
 
     def _run(self, call: Call) -> None:
         transport: Transport = self._local if self.group is None else self._seat.transport  # type: ignore[assignment]
@@ -224,7 +261,7 @@ class MoE(torch.nn.Module):
             return None
         x = _floats(call, "a shared expert")
         # Its one expert is always chosen: by the gate's score, or by a softmax over one logit.
-        logits = x.new_zeros(len(x), 1) if self.shared.router.weight is None else None
+        logits = self._zero.expand(len(x), 1) if self.shared.router.weight is None else None
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
         self.shared._run(Call(Rows(x), logits, None, None, call.padding, out))
         return out
@@ -258,6 +295,9 @@ class MoE(torch.nn.Module):
             data, scales, _ = Rows.allocate(0, self._shape.hidden, NVFP4, empty)
             calls.append(Call(Rows(data, scales), None, weights.long(), weights, None, x))
         self._compile(*calls, *(call._replace(padding=empty((0,), torch.bool)) for call in calls))
+
+    def forget_buffers(self) -> None:
+        self._tapes.clear()
 
     def check(self) -> None:
         """Wait for the device, and raise what it recorded. For use after graph replays."""

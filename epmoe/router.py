@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -32,6 +33,19 @@ METHODS: dict[str, dict[str, Any]] = {
     "LogitBiasSigmoid": {**_SIGMOID, **_RAW, "select_on_logits": True},
     "DeepseekV4": {"scoring_func": "sqrtsoftplus"},
 }
+
+_settings = attrgetter(
+    "logit_scale",
+    "scoring_func",
+    "renormalize",
+    "epsilon",
+    "num_expert_group",
+    "topk_group",
+    "select_on_logits",
+    "routed_scaling_factor",
+    "apply_router_weight_on_input",
+    "custom_routing_function",
+)
 
 
 class Router(torch.nn.Module):
@@ -115,6 +129,11 @@ class Router(torch.nn.Module):
             epsilon=self.epsilon,
         )
 
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Changes when a setting does, or when a tensor is replaced."""
+        places = [t if t is None else (t.data_ptr(), t.dtype) for t in self._buffers.values()]
+        return (*_settings(self), *places)
+
     def validate(self, num_experts: int, top_k: int, hidden: int) -> None:
         """Raise ValueError unless this router fits a layer of these sizes."""
         self._check_selection(num_experts, top_k)
@@ -126,6 +145,7 @@ class Router(torch.nn.Module):
                 f"the router has {unused} but no weight; pass a weight, or apply it to your logits"
             )
 
+    @torch.no_grad()
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         """x [T, H] -> float32 [T, E]. On a GPU a token's bits do not depend on the batch."""
         if self.weight is None:
@@ -133,8 +153,9 @@ class Router(torch.nn.Module):
         _check_rows("x", x, self.weight, self.bias)
         self._check_projection(len(self.weight), x.shape[1])
         run = project if uses_triton(x) else cpu_routing.project
-        return run(x.detach(), self.weight, self.bias, self.logit_scale)
+        return run(x, self.weight, self.bias, self.logit_scale)
 
+    @torch.no_grad()
     def select(
         self, logits: torch.Tensor, top_k: int, x: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -144,7 +165,7 @@ class Router(torch.nn.Module):
         if self.custom_routing_function is not None:
             return self._select_with(self.custom_routing_function, logits, top_k, x)
         run = routing.select if uses_triton(logits) else cpu_routing.select
-        return run(logits.detach(), top_k, self.rule, self.e_score_correction_bias)
+        return run(logits, top_k, self.rule, self.e_score_correction_bias)
 
     def _select_with(
         self, function: RoutingFunction, logits: torch.Tensor, top_k: int, x: torch.Tensor | None

@@ -115,3 +115,24 @@ def test_experts_built_on_the_cpu_and_on_the_gpu_are_the_same(gpu):
     moved = case.layer(Backend(torch.device("cpu"), None)).to(gpu.device)
     assert same_bits(batch.through(moved), batch.through(case.layer(gpu)))
     assert_rows_close(batch.through(moved), reference.moe(*batch, case.dense), case.family)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_a16"])
+def test_repeated_calls_follow_new_tensors_and_a_changed_router(gpu, kind):
+    case, shared = Case(kind), Case("nvfp4_a16", E=1).experts(gpu.device)
+    weights = torch.randn(2, case.E, case.H, device=gpu.device).bfloat16()
+
+    def build(weight, **settings):
+        return case.layer(gpu, router=epmoe.Router(weight, **settings), shared=shared)
+
+    layer = build(weights[0])
+    for seed in range(3):
+        batch = case.batch(9, seed).to(gpu.device)
+        x = batch.x.clone()
+        assert same_bits(layer(x, out=x if seed == 0 else None), build(weights[0])(batch.x))
+        assert same_bits(batch.through(layer), batch.through(build(weights[0])))
+    assert len(layer._tapes) == 2 and all(layer._tapes.values())
+    layer.router.routed_scaling_factor = 3.0
+    assert same_bits(layer(x), build(weights[0], routed_scaling_factor=3)(x))
+    layer.router.weight = weights[1]
+    assert same_bits(layer(x), build(weights[1], routed_scaling_factor=3)(x))

@@ -38,6 +38,8 @@ class Member(Protocol):
 
     def check_ids(self) -> None: ...
 
+    def forget_buffers(self) -> None: ...
+
 
 @dataclass
 class Seat:
@@ -242,6 +244,8 @@ class ExpertGroup:
         fabric, self._fabric, self._closed = self._fabric, None, True
         for seat in self._seats:
             seat.transport = None
+            if (member := seat.member()) is not None:
+                member.forget_buffers()
         if fabric is not None:
             fabric.close(healthy=not self._failure)
 

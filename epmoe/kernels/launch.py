@@ -1,6 +1,6 @@
 """Launching Triton kernels, and compiling them ahead of their first launch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +15,8 @@ from triton.language.target_info import cuda_capability_geq
 from epmoe.kernels import ptx
 
 _pending: ContextVar[list[Any] | None] = ContextVar("pending", default=None)
+Watcher = Callable[[Callable[..., None], tuple[Any, ...]], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 class Kernel:
@@ -39,18 +41,23 @@ class Kernel:
                 self._function[grid](*args, **self._constants)
             return
         device = (args[0][0] if isinstance(args[0], tuple) else args[0]).get_device()
-        # Triton's own look-up takes several times as long as the launch.
-        key = (device, *_traits(args))
-        compiled = self._compiled.get(key)
-        if compiled is not None and pending is None and device == torch.cuda.current_device():
-            compiled[(*grid, 1, 1)](*args, *self._trailing)
+        if pending is not None:
+            with torch.cuda.device(device):
+                pending.append((self._function.warmup(*args, grid=grid, **self._options()), device))
             return
-        with torch.cuda.device(device):
-            options = {"launch_pdl": cuda_capability_geq(9), **self._constants}
-            if pending is None:
-                self._compiled[key] = self._function[grid](*args, **options)
-            else:
-                pending.append((self._function.warmup(*args, grid=grid, **options), device))
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(grid, *args)
+        key = (device, *_traits(args))  # Triton's own look-up takes several times as long
+        if key not in self._compiled:
+            self._compiled[key] = self._function.warmup(*args, grid=grid, **self._options())
+        launch, arguments = self._compiled[key][(*grid, 1, 1)], (*args, *self._trailing)
+        launch(*arguments)
+        if (watcher := _watcher.get()) is not None:
+            watcher(launch, arguments)
+
+    def _options(self) -> dict[str, Any]:
+        return {"launch_pdl": cuda_capability_geq(9), **self._constants}
 
 
 def _traits(args: tuple[Any, ...]) -> list[Any]:
@@ -72,6 +79,16 @@ def _traits(args: tuple[Any, ...]) -> list[Any]:
         else:  # a float, or a tensor map, whose type the other arguments settle
             traits.append(type(arg))
     return traits
+
+
+@contextmanager
+def watch_launches(watcher: Watcher) -> Iterator[None]:
+    """`watcher` gets each launch on a GPU: a function that repeats it, and its arguments."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def is_compiling() -> bool:

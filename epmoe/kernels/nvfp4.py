@@ -70,12 +70,9 @@ def round_trip(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_bytes(codes: tl.tensor, block_scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What `quantize` gives for [blocks, 16], to uint8 [blocks, 8] and [blocks]."""
-    # Scaled so that the narrow exponent is the low end of float32's, the bits can be cut out.
-    even, odd = tl.split(tl.reshape(_bits(codes * 2.0**-126), (codes.shape[0], 8, 2)))
-    both = odd + (even >> 4)
-    data = (both >> 18 & 0x77) | (both >> 24 & 0x88)
+    even, odd = tl.split(tl.reshape(codes, (codes.shape[0], 8, 2)))
     scale_bytes = tl.minimum(_bits(block_scales * 2.0**-120) >> 20, _NAN_SCALE)
-    return data.to(tl.uint8), scale_bytes.to(tl.uint8)
+    return ptx.e2m1_pair(even, odd), scale_bytes.to(tl.uint8)
 
 
 @triton.jit

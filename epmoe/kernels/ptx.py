@@ -216,3 +216,29 @@ def advance(address: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "add.s64 $0, $1, $2;", "=l,l,l", [address, tl.cast(BYTES, tl.int64)], tl.int64, True, 1
     )
+
+
+@triton.jit
+def e2m1_pair(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """The byte of two E2M1 values, given as float32."""
+    # Scaled so that the narrow exponent is the low end of a wide one, the bits can be cut out.
+    if INTERPRETED:
+        low = (even * 2.0**-126).to(tl.uint32, bitcast=True)
+        both = (odd * 2.0**-126).to(tl.uint32, bitcast=True) + (low >> 4)
+        return ((both >> 18 & 0x77) | (both >> 24 & 0x88)).to(tl.uint8)
+    else:  # four bytes at a time, from the high bytes of fp16: s000eem0
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b, c, d, tiny; mov.b32 tiny, 0x04000400;
+            cvt.rn.f16x2.f32 a, $2, $1; cvt.rn.f16x2.f32 b, $4, $3;
+            cvt.rn.f16x2.f32 c, $6, $5; cvt.rn.f16x2.f32 d, $8, $7;
+            mul.f16x2 a, a, tiny; mul.f16x2 b, b, tiny; mul.f16x2 c, c, tiny; mul.f16x2 d, d, tiny;
+            prmt.b32 a, a, b, 0x7531; prmt.b32 c, c, d, 0x7531;
+            shr.u32 b, a, 1; shr.u32 a, a, 4; lop3.b32 a, b, a, 0x07070707, 0xE4;
+            shl.b32 d, c, 3; lop3.b32 c, d, c, 0x70707070, 0xE4;
+            lop3.b32 $0, a, c, 0x0F0F0F0F, 0xE4; }""",
+            "=r,f,f,f,f,f,f,f,f",
+            [even, odd],
+            tl.uint8,
+            True,
+            4,
+        )
