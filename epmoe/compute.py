@@ -12,7 +12,7 @@ from epmoe.formats import Rows
 from epmoe.kernels import cpu, plan
 from epmoe.kernels.hopper import Hopper
 from epmoe.kernels.launch import is_compiling, uses_triton
-from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.main_loop import BoundGemm, MainLoop
 from epmoe.kernels.portable import Portable
 from epmoe.kernels.problem import Problem
 from epmoe.staging.convert import convert
@@ -31,8 +31,8 @@ def find_main_loop(name: str | None, device: torch.device) -> type[MainLoop]:
 
 class Gemms(NamedTuple):
     widest: int
-    fc1: Launcher
-    fc2: Launcher
+    fc1: BoundGemm
+    fc2: BoundGemm
 
 
 def _bind(experts: Experts, first: MainLoop, second: MainLoop) -> Gemms:

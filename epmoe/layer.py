@@ -1,13 +1,11 @@
 """The layer: route, dispatch, experts, combine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import deepcopy
-from functools import partial
 from typing import Any, Self
 
 import torch
-import triton
 from torch import Tensor
 
 from epmoe.call import Call, check_call
@@ -21,16 +19,14 @@ from epmoe.errors import check_integer, check_type
 from epmoe.experts import Experts
 from epmoe.formats import NVFP4, Rows
 from epmoe.kernels.finalize import finalize
-from epmoe.kernels.launch import compile_only, uses_triton
+from epmoe.kernels.launch import uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
-from epmoe.kernels.tape import Tape, record
 from epmoe.kernels.workspace import LayerShape, allocator
+from epmoe.launcher import Launcher
 from epmoe.loading import load_layer
 from epmoe.router import Router
 
 MAX_TOP_K = 32
-_MAX_TAPED_TOKENS = 1024
-_MAX_TAPES = 512  # of about 10 kB each
 
 
 class MoE(torch.nn.Module):
@@ -140,8 +136,7 @@ class MoE(torch.nn.Module):
         pinned = device.type == "cuda"
         self._bad_id = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=pinned)
         self._zero = torch.zeros(1, 1, dtype=torch.float32, device=device)
-        self._compiled: set[tuple[Any, ...]] = set()
-        self._tapes: dict[tuple[Any, ...], Tape | None] = {}
+        self._launcher = Launcher()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `cpu` move the layer. Its formats are fixed, so dtypes are ignored."""
@@ -156,7 +151,7 @@ class MoE(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self.group is not None:
             raise TypeError("a layer in a group cannot be copied; build another on the group")
-        bound = ("_compute", "_local", "_bad_id", "_compiled", "_tapes")
+        bound = ("_compute", "_local", "_bad_id", "_launcher")
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy({k: v for k, v in vars(self).items() if k not in bound}, memo))
         twin._bind(deepcopy(self.experts, memo))
@@ -194,7 +189,7 @@ class MoE(torch.nn.Module):
             tokens = len(call.out)
             if group is not None:
                 group.check_tokens(tokens)
-            self._launch(call)
+            self._launcher(self._run, call, self._settings())
         except BaseException:
             if group is not None:
                 group.abort(tokens)
@@ -203,36 +198,14 @@ class MoE(torch.nn.Module):
             result.copy_(call.out.view(result.shape))
         return result
 
-    def _launch(self, call: Call) -> None:
-        """Small calls are taped, and later ones of the same form replay the tape."""
-        x, out = call.tokens.data, call.out
-        key = (x.shape[0], x.stride(0), out.stride(0), call.kind(), self._fingerprint())
-        tape = self._tapes.get(key)
-        if tape is not None and (device := x.get_device()) == torch.cuda.current_device():
-            return tape(call.tensors(), triton.runtime.driver.active.get_current_stream(device))
-        self._compile(call)
-        if key in self._tapes or not self._can_tape(call):
-            return self._run(call)
-        if len(self._tapes) == _MAX_TAPES:
-            self._tapes.clear()
-        call = call.aliased()
-        self._tapes[key] = record(partial(self._run, call), call.tensors())
-
-    def _fingerprint(self) -> tuple[Any, ...]:
-        """All that a user can change in a layer between calls."""
-        shared = self.shared
-        return self.router.fingerprint(), shared, None if shared is None else shared._fingerprint()
-
-    def _can_tape(self, call: Call) -> bool:
-        """Whether the host is the limit, and every step is one of our kernels."""
-        return (
-            call.out.is_cuda
-            and len(call.out) <= _MAX_TAPED_TOKENS
-            and call.tokens.scales is None
-            and self.router.custom_routing_function is None
-            and not self.router.apply_router_weight_on_input
-            and (self.group is None or self.group.transport != "collective")
-        )
+    def _settings(self) -> Hashable | None:
+        """All that can change between calls, or None if a call runs more than our own kernels."""
+        router, shared = self.router, self.shared
+        if router.custom_routing_function is not None or router.apply_router_weight_on_input:
+            return None
+        if self.group is not None and self.group.transport == "collective":
+            return None
+        return router.fingerprint(), shared, None if shared is None else shared._settings()
 
     def _run(self, call: Call) -> None:
         transport: Transport = self._local if self.group is None else self._seat.transport  # type: ignore[assignment]
@@ -266,15 +239,6 @@ class MoE(torch.nn.Module):
         self.shared._run(Call(Rows(x), logits, None, None, call.padding, out))
         return out
 
-    def _compile(self, *calls: Call) -> None:
-        """On the first call of its kind, compile for every token count."""
-        new = {kind: call for call in calls if (kind := call.kind()) not in self._compiled}
-        if new and calls[0].out.is_cuda:
-            with compile_only():
-                for call in new.values():
-                    self._run(call.emptied())
-        self._compiled.update(new)
-
     def compile_kernels(self) -> None:
         """Compile for bf16 tokens and float32 routing weights, however they are routed."""
         empty, router = allocator(self.experts.device), self.router
@@ -294,10 +258,11 @@ class MoE(torch.nn.Module):
         if self._shape.family.tokens == NVFP4 and not needs_floats:
             data, scales, _ = Rows.allocate(0, self._shape.hidden, NVFP4, empty)
             calls.append(Call(Rows(data, scales), None, weights.long(), weights, None, x))
-        self._compile(*calls, *(call._replace(padding=empty((0,), torch.bool)) for call in calls))
+        padded = [call._replace(padding=empty((0,), torch.bool)) for call in calls]
+        self._launcher.compile(self._run, *calls, *padded)
 
     def forget_buffers(self) -> None:
-        self._tapes.clear()
+        self._launcher.tapes.clear()
 
     def check(self) -> None:
         """Wait for the device, and raise what it recorded. For use after graph replays."""

@@ -43,8 +43,6 @@ _settings = attrgetter(
     "topk_group",
     "select_on_logits",
     "routed_scaling_factor",
-    "apply_router_weight_on_input",
-    "custom_routing_function",
 )
 
 

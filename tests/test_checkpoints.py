@@ -2,101 +2,29 @@
 
 import json
 import math
-import re
 import shutil
 
 import pytest
 import tiny_models
 import torch
-import torch.nn.functional as F
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from read_back import (
+    MLP,
+    UP5,
+    assert_same_block,
+    read_everything,
+    refused,
+    route,
+    tokens,
+)
 from safetensors.torch import load_file
-from tiny_models import EXPERTS, HIDDEN, KINDS, LAYER, edit_json, edit_tensors, save_nvfp4
+from tiny_models import EXPERTS, HIDDEN, KINDS, LAYER, edit_json, edit_tensors
 
 from epmoe.checkpoints import files, open_layer
 from epmoe.checkpoints.models import ALIASES, MODELS, PLAIN
-
-MLP = f"model.layers.{LAYER}.mlp."
-UP5 = MLP + "experts.5.up_proj"
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-COMPRESSED = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
-MIXED = {"quant_algo": "MIXED_PRECISION"}
-ACTIVATIONS = {
-    "silu": lambda g, u, L: F.silu(g.clamp(max=L)) * u.clamp(-L, L),
-    "swiglustep": lambda g, u, L: F.silu(g).clamp(max=L) * u.clamp(-L, L),
-    "swigluoai": lambda g, u, L: F.silu(1.702 * g.clamp(max=L)) / 1.702 * (u.clamp(-L, L) + 1),
-    "gelu": lambda g, u, L: F.gelu(g) * u,
-    "gelu_tanh": lambda g, u, L: F.gelu(g, approximate="tanh") * u,
-    "relu2_no_mul": lambda g, u, L: u.relu().square(),
-}
-
-
-def decode(weight):
-    if weight.scale is None:
-        return weight.data
-    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    codes = torch.stack([weight.data & 15, weight.data >> 4], -1).flatten(1).long()
-    scales = weight.scale.float().repeat_interleave(16, 1) * weight.global_scale
-    return torch.cat([grid, -grid])[codes] * scales
-
-
-def route(x, top_k, weight, scoring_func, renormalize, routed_scaling_factor, **extra):
-    """The weight of every expert for every token, [T, E]."""
-    z = F.linear(x, weight, extra.get("bias"))
-    scores = dict(softmax=z.softmax(-1), sigmoid=z.sigmoid(), sqrtsoftplus=F.softplus(z).sqrt())
-    choice = scores[scoring_func] + extra.get("e_score_correction_bias", 0)
-    if "topk_group" in extra:
-        groups = choice.view(len(x), extra["num_expert_group"], -1)
-        rank = groups.topk(2 if "e_score_correction_bias" in extra else 1).values.sum(-1)
-        dropped = rank < rank.topk(extra["topk_group"]).values[:, -1:]
-        choice = groups.masked_fill(dropped[..., None], -math.inf).flatten(1)
-    weights = scores[scoring_func] * (choice >= choice.topk(top_k).values[:, -1:])
-    return routed_scaling_factor * weights / (weights.sum(-1, True) if renormalize else 1)
-
-
-def compute(layer, x):
-    """The MoE block in plain torch, from nothing but the reader's output."""
-
-    def run(expert, x, activation, limit):
-        gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
-        g = F.linear(x, decode(expert.gate), gate_bias) if expert.gate else None
-        u = F.linear(x, decode(expert.up), up_bias)
-        h = ACTIVATIONS[activation](g, u, limit or (math.inf if activation == "silu" else 7.0))
-        return F.linear(h, decode(expert.down), down_bias)
-
-    y = torch.zeros_like(x)
-    for e, w in enumerate(route(x, layer.top_k, **layer.router).T[..., None]):
-        before, after = (w, 1) if layer.weight_on_input else (1, w)
-        y += after * run(layer.expert(e), before * x, layer.activation, layer.limit)
-    if shared := layer.shared():
-        gate = layer.shared_gate()
-        output = run(shared, x, layer.shared_activation, layer.shared_limit)
-        y += output if gate is None else output * (x @ gate.T).sigmoid()
-    return y
-
-
-def tokens():
-    return torch.randn(64, HIDDEN, generator=torch.Generator().manual_seed(1))
-
-
-def assert_same_block(folder, model):
-    got, want = (
-        compute(open_layer(folder, LAYER), tokens()),
-        tiny_models.moe_output(model, tokens()),
-    )
-    assert ((got - want).norm(dim=-1) < 1e-5 * want.norm(dim=-1)).all()
-
-
-def read_everything(folder):
-    layer = open_layer(folder, LAYER)
-    return compute(layer, tokens()), layer.input_scales()
-
-
-def refused(*parts):
-    return pytest.raises(ValueError, match=".*".join(map(re.escape, parts)))
 
 
 @pytest.mark.parametrize("published_names", [True, False])
@@ -355,121 +283,6 @@ def test_one_expert_of_a_stack_costs_only_its_bytes(tmp_path, kind):
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     size = 3 * expert.up.data.nbytes
     assert size <= allocated <= 2 * size  # a transposed layout is copied twice
-
-
-@pytest.mark.parametrize("shared_format", ["bf16", "nvfp4"])
-@pytest.mark.parametrize("declared", [MODELOPT, COMPRESSED, {"quant_algo": "nvfp4"}, MIXED])
-def test_nvfp4_matches_modelopt(tmp_path, declared, shared_format):
-    scope = "experts." if shared_format == "nvfp4" else ".experts."
-    assert_same_block(tmp_path, save_nvfp4(tmp_path, declared, scope=scope))
-    layer = open_layer(tmp_path, LAYER)
-    expert = layer.expert(2)
-    assert layer.weight_format == expert.weight_format == "nvfp4"
-    assert layer.shared().weight_format == shared_format
-    assert expert.gate.global_scale != expert.up.global_scale
-    assert (expert.up.global_scale.shape, expert.up.global_scale.dtype) == ((), torch.float32)
-    torch.testing.assert_close(
-        layer.input_scales(), (EXPERTS / 32, (1 + torch.arange(EXPERTS)) / 8)
-    )
-
-
-def test_nvfp4_without_a_gate(tmp_path):
-    assert_same_block(tmp_path, save_nvfp4(tmp_path, MODELOPT, kind="nemotron_h"))
-    scales = open_layer(tmp_path, LAYER).input_scales()
-    torch.testing.assert_close(scales, (EXPERTS / 32, (1 + torch.arange(EXPERTS)) / 8))
-
-
-@pytest.mark.parametrize(
-    ("declared", "calibrated"),
-    [
-        (MODELOPT, False),
-        (COMPRESSED, False),
-        ({"quant_algo": "W4A16_NVFP4"}, True),
-        (MIXED | {"quantized_layers": {MLP + "experts": {"quant_algo": "W4A16_NVFP4"}}}, True),
-        (MODELOPT | {"config_groups": {"group_0": {"input_activations": None}}}, True),
-    ],
-)
-def test_weight_only_nvfp4_has_no_input_scales(tmp_path, declared, calibrated):
-    assert_same_block(tmp_path, save_nvfp4(tmp_path, declared, calibrated))
-    assert open_layer(tmp_path, LAYER).input_scales() is None
-
-
-@pytest.mark.parametrize("value", [None, 0.0, -1.0, math.nan, math.inf])
-@pytest.mark.parametrize(
-    ("declared", "suffix"),
-    [
-        (MODELOPT, ".weight_scale_2"),
-        (MODELOPT, ".input_scale"),
-        (COMPRESSED, ".weight_global_scale"),
-        (COMPRESSED, ".input_global_scale"),
-    ],
-)
-def test_bad_scale_is_named(tmp_path, declared, suffix, value):
-    model = save_nvfp4(tmp_path, declared)
-    edit_tensors(tmp_path, {UP5 + suffix: None if value is None else torch.tensor(value)})
-    with refused(UP5 + suffix):
-        read_everything(tmp_path)
-    if "input" in suffix:
-        assert_same_block(tmp_path, model)
-
-
-@pytest.mark.parametrize(
-    ("byte", "where", "accepted"),
-    [
-        (0x7F, (3, 1), False),
-        (0x7F, ..., False),
-        (0xB8, (3, 1), False),
-        (0, ..., False),
-        (0, (3, 1), True),
-    ],
-)
-def test_block_scales_are_checked(tmp_path, byte, where, accepted):
-    save_nvfp4(tmp_path, MODELOPT)
-    scale = open_layer(tmp_path, LAYER).expert(5).up.scale
-    scale.view(torch.uint8)[where] = byte
-    edit_tensors(tmp_path, {UP5 + ".weight_scale": scale})
-    if accepted:
-        assert torch.equal(open_layer(tmp_path, LAYER).expert(5).up.scale.float(), scale.float())
-    else:
-        with refused(UP5 + ".weight_scale runs from"):
-            read_everything(tmp_path)
-
-
-@pytest.mark.parametrize("by_modelopt", [True, False])
-def test_all_zero_expert_may_have_global_scale_zero(tmp_path, by_modelopt):
-    save_nvfp4(tmp_path, MODELOPT)
-    data, scale, zero, _ = tiny_models.quantize(torch.zeros(32, HIDDEN))
-    changes = {".weight": data, ".weight_scale": scale, ".weight_scale_2": zero}
-    if not by_modelopt:
-        changes = {".weight": torch.zeros_like(data), ".weight_scale_2": zero}
-    edit_tensors(tmp_path, {UP5 + suffix: tensor for suffix, tensor in changes.items()})
-    assert torch.equal(decode(open_layer(tmp_path, LAYER).expert(5).up), torch.zeros(32, HIDDEN))
-
-
-@pytest.mark.parametrize(
-    ("kind", "declared", "name", "message"),
-    [
-        ("qwen3_moe", {"quant_method": "fp8"}, UP5 + ".weight_scale_inv", "as fp8"),
-        ("qwen3_moe", {"quant_method": "gptq"}, UP5 + ".qweight", "as gptq"),
-        ("qwen3_moe", {"format": "pack-quantized"}, UP5 + ".weight_packed", "as pack-quantized"),
-        ("qwen3_moe", {"quant_algo": "W4A8_AWQ"}, UP5 + ".weight_scale_2", "as W4A8_AWQ"),
-        ("qwen3_moe", MODELOPT, UP5 + ".pre_quant_scale", "AWQ"),
-        (
-            "qwen3_moe",
-            COMPRESSED | {"transform_config": {"a": 1}},
-            UP5 + ".weight_packed",
-            "rotate",
-        ),
-        ("qwen3_moe", "nvfp4", UP5 + ".weight_scale", "quantization_config in config.json"),
-        ("gpt_oss", {"quant_method": "mxfp4"}, MLP + "experts.down_proj_blocks", "as mxfp4"),
-    ],
-)
-def test_other_quantization_is_refused(tmp_path, kind, declared, name, message):
-    tiny_models.save(kind, tmp_path)
-    edit_json(tmp_path / "config.json", quantization_config=declared)
-    edit_tensors(tmp_path, {name: torch.ones(1)})
-    with refused(message):
-        open_layer(tmp_path, LAYER)
 
 
 KEYS = {"model_type", "text_config", *PLAIN}.union(

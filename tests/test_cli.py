@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -109,3 +110,26 @@ def test_an_error_on_one_rank_is_printed_once(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert done.stderr.count("epmoe: error:") == done.stderr.count("error: on rank 1: up of") == 1
+
+
+def test_the_readmes_example(tmp_path):
+    tiny_models = pytest.importorskip("tiny_models")
+    tiny_models.save("granitemoe", tmp_path, num_hidden_layers=6)
+    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    local = example.replace('"ibm-granite/granite-3.1-1b-a400m-instruct"', repr(str(tmp_path)))
+    (tmp_path / "example.py").write_text(local)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*command, tmp_path / "example.py"], capture_output=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(b"torch.Size([16, %d])" % tiny_models.HIDDEN) == 2
+
+
+def test_two_nodes_on_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = ROOT / "launch/many_nodes.sh"
+    commands = [["bash", script, 2, node, address, 1, "--json", "--device=cpu"] for node in (0, 1)]
+    with subprocess.Popen(map(str, commands[1])) as second:
+        report = report_of(*commands[0])
+    assert (second.returncode, report["ranks"], report["ok"]) == (0, 2, True)

@@ -131,7 +131,7 @@ def test_repeated_calls_follow_new_tensors_and_a_changed_router(gpu, kind):
         x = batch.x.clone()
         assert same_bits(layer(x, out=x if seed == 0 else None), build(weights[0])(batch.x))
         assert same_bits(batch.through(layer), batch.through(build(weights[0])))
-    assert len(layer._tapes) == 2 and all(layer._tapes.values())
+    assert [tape is not None for tape in layer._launcher.tapes.values()] == [True, True]
     layer.router.routed_scaling_factor = 3.0
     assert same_bits(layer(x), build(weights[0], routed_scaling_factor=3)(x))
     layer.router.weight = weights[1]

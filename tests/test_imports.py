@@ -13,6 +13,7 @@ LEVELS = [
     {"staging", "router", "experts"},
     {"comm"},
     {"call", "compute", "loading"},
+    {"launcher"},
     {"layer"},
     {"__init__"},
     {"cli"},

@@ -11,7 +11,7 @@ from epmoe.kernels.problem import Problem
 
 # The flag says that another of our kernels has run since the one that wrote the tiles, so that
 # they may be read before the previous kernel has ended.
-Launcher = Callable[[Tensor, Problem, bool], None]
+BoundGemm = Callable[[Tensor, Problem, bool], None]
 
 
 class MainLoop(ABC):
@@ -35,4 +35,4 @@ class MainLoop(ABC):
         """The most tokens in a tile."""
 
     @abstractmethod
-    def bind(self, matrices: Matrices) -> Launcher: ...
+    def bind(self, matrices: Matrices) -> BoundGemm: ...

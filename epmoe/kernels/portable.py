@@ -9,7 +9,7 @@ import triton.language as tl
 from epmoe.kernels import problem as shared
 from epmoe.kernels import ptx
 from epmoe.kernels.launch import Kernel, processors
-from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.main_loop import BoundGemm, MainLoop
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.packing import BLOCK_SCALES, VECTOR_WORDS
 
@@ -76,6 +76,6 @@ class Portable(MainLoop):
     def widest(self) -> int:
         return self.tokens
 
-    def bind(self, matrices: Matrices) -> Launcher:
+    def bind(self, matrices: Matrices) -> BoundGemm:
         kernel, grid = _kernel(self.tokens), (4 * processors(matrices.words.device),)
         return lambda tiles, problem, _: kernel(grid, tiles, problem)

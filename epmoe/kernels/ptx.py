@@ -242,3 +242,19 @@ def e2m1_pair(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
             True,
             4,
         )
+
+
+@triton.jit
+def widen_row(values: tl.tensor) -> tl.tensor:
+    """`widen` for neighbours that were loaded together, in fewer instructions."""
+    if not INTERPRETED and values.dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;",
+            "=&r,=r,r",
+            [values],
+            tl.int32,
+            True,
+            2,
+        ).to(tl.float32, bitcast=True)
+    else:
+        return widen(values)

@@ -45,8 +45,11 @@ def _convert_kernel(
 
 
 @cache
-def _kernel(quantize: bool, top_k: int, width: int) -> Kernel:
-    return Kernel(_convert_kernel, QUANTIZE=quantize, TOP_K=top_k, **one_row.row_options(width))
+def _kernel(quantize: bool, top_k: int, width: int, normalizes: bool) -> Kernel:
+    options = one_row.row_options(width)
+    if normalizes and options["num_warps"] <= 16:
+        options["maxnreg"] = 128  # ptxas would take 141, which costs a fourth program on each SM
+    return Kernel(_convert_kernel, QUANTIZE=quantize, TOP_K=top_k, **options)
 
 
 def convert(
@@ -69,7 +72,8 @@ def convert(
         return _convert_in_torch(source, sink, fmt, scale, norm)
     rows = len(source.data)
     programs = rows if segments is None else min(rows, 32 * processors(sink.data.device))
-    kernel = _kernel(fmt.scaled, 0 if slots is None else slots.shape[1], source.width)
+    top_k = 0 if slots is None else slots.shape[1]
+    kernel = _kernel(fmt.scaled, top_k, source.width, norm is not None)
     kernel((programs,), Strided.of(source), Strided.of(sink), segments, slots, norm, scale)
 
 

@@ -90,10 +90,10 @@ def read(
     else:
         cells, inside = _cells(WIDTH, BLOCKS, 16)
         # The `where` lets the compiler drop the arithmetic of blocks that no thread has.
-        values = tl.where(inside, ptx.widen(tl.load(start + cells, inside)), 0.0)
+        values = tl.where(inside, ptx.widen_row(tl.load(start + cells, inside)), 0.0)
         if norm is not None:
             mean = tl.sum(tl.sum(values * values, 1), 0) * (1.0 / WIDTH)
-            gains = ptx.widen(tl.load(norm.weight + cells, inside)) + norm.center
+            gains = ptx.widen_row(tl.load(norm.weight + cells, inside)) + norm.center
             values = values * tl.div_rn(1.0, tl.sqrt_rn(mean + norm.eps)) * gains
             values = tl.where(inside, values, 0.0)
         if not QUANTIZE:

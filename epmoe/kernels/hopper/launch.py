@@ -12,7 +12,7 @@ from epmoe.kernels import ptx
 from epmoe.kernels.hopper import loader, multiplier, ring, tilings
 from epmoe.kernels.hopper.tilings import Tiling
 from epmoe.kernels.launch import Kernel, as_constants, processors
-from epmoe.kernels.main_loop import Launcher, MainLoop
+from epmoe.kernels.main_loop import BoundGemm, MainLoop
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.problem import Problem
 
@@ -87,7 +87,7 @@ class Hopper(MainLoop):
     def widest(self) -> int:
         return self.tiling.widths[-1]
 
-    def bind(self, matrices: Matrices) -> Launcher:
+    def bind(self, matrices: Matrices) -> BoundGemm:
         tiling = tilings.fitted(self.tiling, matrices)
         kernel, programs = _kernel(tiling), processors(matrices.words.device) * tiling.programs
         words = _tensor_map(matrices.words, tiling)
