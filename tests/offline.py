@@ -98,7 +98,7 @@ def main(architecture, kinds):
             if architecture == 90:
                 call_layer(Case(kind), "hopper")
         for kind in ("nvfp4", "bf16"):
-            call_layer(Case(kind), "portable", ranks=3)
+            call_layer(Case(kind, H=1024), "portable", ranks=3)
         for activation in ("swigluoai", "gelu", "relu2_no_mul"):
             call_layer(Case("bf16", activation=activation, biased=True), "portable")
         call_staging(7168)

@@ -134,7 +134,8 @@ def test_matches_transformers(run, model, name, method):
     if model == "llama4":
         want = outputs[0]
     else:
-        weights, ids = outputs[1], outputs[0 if model == "granitemoe" else 2]
+        # Where the ids stand differs between models, and between releases.
+        weights, ids = outputs[1], next(part for part in outputs if not part.is_floating_point())
         want = torch.zeros(6, E).scatter(1, ids, weights)
 
     router = Router.named(method, **NAMED[method][0] | state)
