@@ -3,8 +3,10 @@
 import argparse
 import math
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from timing import graph_seconds, machine
 
 import epmoe
@@ -13,14 +15,14 @@ from epmoe import reference
 SHAPES = ["2048,768,128,8", "7168,2048,32,8", "4096,14336,8,2"]
 
 
-def build(family: str, H: int, I: int, E: int, K: int, main_loop: str | None) -> list[epmoe.MoE]:
+def build(family: str, H: int, I: int, E: int, K: int, **options: Any) -> list[epmoe.MoE]:
     """Enough equal layers that twice L2's size is read before any is used again."""
     sides = [(I, H), (I, H), (H, I)]
     dense = [torch.randn(E, n, k, device="cuda", dtype=torch.bfloat16) / k**0.5 for n, k in sides]
     cache = torch.cuda.get_device_properties().L2_cache_size
     copies = 1 + math.ceil(2 * cache / (K * 3 * H * I / 2))
     each = (epmoe.Experts.from_dense(*dense, family) for _ in range(copies))
-    return [epmoe.MoE(experts, E, K, main_loop=main_loop) for experts in each]
+    return [epmoe.MoE(experts, E, K, **options) for experts in each]
 
 
 def measure(layers: list[epmoe.MoE], dense: reference.DenseExperts, tokens: int) -> float:
@@ -42,12 +44,23 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=SHAPES, help="each H,I,E,K")
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512, 2048, 8192])
     parser.add_argument("--main-loop", choices=["hopper", "portable"])
+    parser.add_argument(
+        "--peer", action="store_true", help="in a group of one, on the peer transport"
+    )
     options = parser.parse_args()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     print(machine())
     for shape in options.shapes:
         print(f"\n{shape:18}" + "".join(f"{tokens:9}" for tokens in options.tokens))
         for family in options.families:
-            layers = build(family, *map(int, shape.split(",")), options.main_loop)
+            group = (
+                epmoe.ExpertGroup(None, max(options.tokens), transport="peer")
+                if options.peer
+                else None
+            )
+            layers = build(
+                family, *map(int, shape.split(",")), main_loop=options.main_loop, group=group
+            )
             dense = reference.DenseExperts(*layers[0].experts.dequantize(), family)
             times = [measure(layers, dense, tokens) for tokens in options.tokens]
             print(f"{family:18}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in times))

@@ -66,7 +66,9 @@ class Compute:
         gemms.fc1(order.tiles, fc1, converted is not None)
         if middle.row_scales is not None:  # a row's own scale needs the whole row
             fmt = experts.family.intermediate
-            convert(Rows(middle.data), middle, fmt, None, segments=order.places)
+            convert(
+                Rows(middle.data), middle, fmt, None, segments=order.places, expected=inbox.expected
+            )
         fc2 = Problem.of(experts.fc2, middle, None, inbox.returns, order.targets)
         gemms.fc2(order.tiles, fc2, True)
 
@@ -80,7 +82,15 @@ class Compute:
         if converted is None:
             return inbox.rows
         slots = None if inbox.segments is None else inbox.routes.ids
-        convert(inbox.rows, converted, fmt, token_scale, segments=inbox.segments, slots=slots)
+        convert(
+            inbox.rows,
+            converted,
+            fmt,
+            token_scale,
+            segments=inbox.segments,
+            slots=slots,
+            expected=inbox.expected,
+        )
         return converted
 
     def _run_in_torch(self, inbox: Inbox, token_scale: float | None) -> None:

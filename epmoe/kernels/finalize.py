@@ -43,12 +43,13 @@ def _finalize_kernel(
 
     total = tl.zeros((_BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
-        row = tl.load(rows + (token * TOP_K + k) * hidden + column, inside & (slots[k] >= 0), 0.0)
+        present = column < tl.where(slots[k] >= 0, hidden, 0)
+        row = tl.load(rows + (token * TOP_K + k) * hidden + column, present, 0.0)
         total += tl.where(slots[k] >= 0, factors[k], 0.0) * ptx.widen(row)
     if shared is not None:
         wanted = inside
         if padding is not None:
-            wanted &= tl.load(padding + token) == 0
+            wanted = column < tl.where(tl.load(padding + token) == 0, hidden, 0)
         total += ptx.widen(tl.load(shared + token * hidden + column, wanted, 0.0))
 
     spoiled = tl.full((), 0, tl.int1)

@@ -61,17 +61,19 @@ def convert(
     norm: Norm | None = None,
     segments: Segments | None = None,
     slots: Tensor | None = None,
+    expected: int = 0,
 ) -> None:
     """Write `source` to `sink`, rounded to `fmt`. They may be the same memory.
 
     `scale` is the tensor scale; with None each row gets its own. A sink without block scales
     gets bf16 products of codes and block scales. Only rows that `segments` count, and that have
-    a slot in `slots` [rows, K], are touched.
+    a slot in `slots` [rows, K], are touched; about `expected` of them, as a hint.
     """
     if not uses_triton(sink.data):
         return _convert_in_torch(source, sink, fmt, scale, norm)
-    rows = len(source.data)
-    programs = rows if segments is None else min(rows, 32 * processors(sink.data.device))
+    programs, sms = len(source.data), processors(sink.data.device)
+    if segments is not None:  # programs without a row cost their launch
+        programs = min(programs, max(expected, 4 * sms), 32 * sms)
     top_k = 0 if slots is None else slots.shape[1]
     kernel = _kernel(fmt.scaled, top_k, source.width, norm is not None)
     kernel((programs,), Strided.of(source), Strided.of(sink), segments, slots, norm, scale)
