@@ -7,6 +7,7 @@ from epmoe.errors import GroupError
 from epmoe.experts import Experts
 from epmoe.formats import Weight
 from epmoe.layer import MoE
+from epmoe.memory import memory_needed
 from epmoe.router import Router
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "MoE",
     "Router",
     "Weight",
+    "memory_needed",
     "reference",
     "staging",
 ]

@@ -12,9 +12,8 @@ from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
 from epmoe.kernels.launch import aligned, is_aligned
 from epmoe.kernels.routes import ID_DTYPES
 from epmoe.kernels.workspace import LayerShape
+from epmoe.limits import MAX_ROUTES
 from epmoe.staging.megamoe import packed_rows
-
-_MAX_ROUTES = 2**31 - 2**20  # kernels count routes in 32 bits
 
 
 class Call(NamedTuple):
@@ -73,9 +72,9 @@ def check_call(
         check_tensor("x", x, (*lead, hidden), FLOAT_DTYPES, device)
         tokens, dtype = Rows(aligned(_rows(x))), x.dtype
     count = lead.numel()
-    if count * shape.top_k > _MAX_ROUTES:
+    if count * shape.top_k > MAX_ROUTES:
         raise ValueError(
-            f"got {count} tokens; split them into calls of {_MAX_ROUTES // shape.top_k}"
+            f"got {count} tokens; split them into calls of {MAX_ROUTES // shape.top_k}"
         )
 
     def flat(name: str, tensor: Tensor, last: tuple[int, ...], dtypes: Any) -> Tensor:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from epmoe.comm.transport import Inbox
 from epmoe.errors import lookup
-from epmoe.experts import Experts
-from epmoe.formats import Rows
+from epmoe.formats import Family, Rows
 from epmoe.kernels import cpu, plan
 from epmoe.kernels.hopper import Hopper
+from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.launch import is_compiling, uses_triton
 from epmoe.kernels.main_loop import BoundGemm, MainLoop
+from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.portable import Portable
 from epmoe.kernels.problem import Problem
 from epmoe.staging.convert import convert
@@ -35,22 +35,22 @@ class Gemms(NamedTuple):
     fc2: BoundGemm
 
 
-def _bind(experts: Experts, first: MainLoop, second: MainLoop) -> Gemms:
-    return Gemms(first.widest, first.bind(experts.fc1), second.bind(experts.fc2))
+def _bind(fc1: Matrices, fc2: Matrices, first: MainLoop, second: MainLoop) -> Gemms:
+    return Gemms(first.widest, first.bind(fc1), second.bind(fc2))
 
 
 class Compute:
-    def __init__(self, experts: Experts, main_loop: type[MainLoop]) -> None:
-        self.experts, self.main_loop = experts, main_loop
-        self._bind = bind = cache(partial(_bind, experts))
-        self._choose = lru_cache(4096)(
-            lambda routes: bind(*main_loop.choose(routes, experts.fc1, experts.fc2))
-        )
+    def __init__(
+        self, family: Family, fc1: Matrices, fc2: Matrices, main_loop: type[MainLoop]
+    ) -> None:
+        self.family, self.fc1, self.fc2, self.main_loop = family, fc1, fc2, main_loop
+        self._bind = bind = cache(partial(_bind, fc1, fc2))
+        self._choose = lru_cache(4096)(lambda routes: bind(*main_loop.choose(routes, fc1, fc2)))
 
     def __call__(self, inbox: Inbox, token_scale: float | None) -> None:
         if not uses_triton(inbox.returns):
             self._run_in_torch(inbox, token_scale)
-        elif not self.experts.count:
+        elif not len(self.fc1.words):
             self._plan(inbox, plan.GRANULE.value)  # `finalize` relies on a kernel before it
         elif is_compiling():
             for loop in self.main_loop.every():
@@ -59,29 +59,29 @@ class Compute:
             self._run(inbox, token_scale, self._choose(inbox.expected))
 
     def _run(self, inbox: Inbox, token_scale: float | None, gemms: Gemms) -> None:
-        experts, (order, converted, middle) = self.experts, inbox.workspace
+        order, converted, middle = inbox.workspace
         self._plan(inbox, gemms.widest)
         x = self._operand(inbox, token_scale)
-        fc1 = Problem.of(experts.fc1, x, order.sources, middle.data, None)
+        fc1 = Problem.of(self.fc1, x, order.sources, middle.data, None)
         gemms.fc1(order.tiles, fc1, converted is not None)
         if middle.row_scales is not None:  # a row's own scale needs the whole row
-            fmt = experts.family.intermediate
+            fmt = self.family.intermediate
             convert(
                 Rows(middle.data), middle, fmt, None, segments=order.places, expected=inbox.expected
             )
-        fc2 = Problem.of(experts.fc2, middle, None, inbox.returns, order.targets)
+        fc2 = Problem.of(self.fc2, middle, None, inbox.returns, order.targets)
         gemms.fc2(order.tiles, fc2, True)
 
     def _plan(self, inbox: Inbox, widest: int) -> None:
-        sizes = (self.experts.hidden, widest, inbox.expected)
+        sizes = (self.fc1.depth, widest, inbox.expected)
         plan.fill(inbox.workspace.plan, inbox.routes, inbox.segments, inbox.peers, *sizes)
 
     def _operand(self, inbox: Inbox, token_scale: float | None) -> Rows:
         """The tokens in bf16, rounded to the family's format: once each, not K times."""
-        converted, fmt = inbox.workspace.tokens, self.experts.family.tokens
+        converted, fmt = inbox.workspace.tokens, self.family.tokens
         if converted is None:
             return inbox.rows
-        slots = None if inbox.segments is None else inbox.routes.ids
+        slots = inbox.routes.ids if inbox.sparse else None
         convert(
             inbox.rows,
             converted,
@@ -94,14 +94,14 @@ class Compute:
         return converted
 
     def _run_in_torch(self, inbox: Inbox, token_scale: float | None) -> None:
-        experts, top_k = self.experts, inbox.routes.ids.shape[1]
+        top_k = inbox.routes.ids.shape[1]
         x = self._operand(inbox, token_scale)
         for expert, routes in cpu.group_by_expert(inbox.routes):
-            middle = Rows(cpu.multiply(x.select(routes // top_k), experts.fc1, expert))
+            middle = Rows(cpu.multiply(x.select(routes // top_k), self.fc1, expert))
             if inbox.workspace.middle.row_scales is not None:
                 scaled = Rows(
                     middle.data, None, middle.data.new_empty(len(routes), dtype=torch.float32)
                 )
-                convert(middle, scaled, experts.family.intermediate, None)
+                convert(middle, scaled, self.family.intermediate, None)
                 middle = scaled
-            inbox.returns[routes] = cpu.multiply(middle, experts.fc2, expert)
+            inbox.returns[routes] = cpu.multiply(middle, self.fc2, expert)

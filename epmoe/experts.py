@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from epmoe.compute import Compute, find_main_loop
 from epmoe.errors import as_e4m3, check_tensor, check_width, lookup
 from epmoe.formats import (
     ACTIVATIONS,
@@ -20,6 +22,8 @@ from epmoe.formats import (
     nvfp4,
 )
 from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.workspace import LayerShape
+from epmoe.masked import run_masked
 
 Limit = float | Sequence[float] | Tensor | None
 Biases = tuple[Tensor | None, Tensor, Tensor]
@@ -176,11 +180,32 @@ class Experts:
         *gate, up = self.fc1.dequantize(chosen)
         return gate[0] if gate else None, up, self.fc2.dequantize(chosen)[0]
 
+    def layer_shape(self, top_k: int) -> LayerShape:
+        calibrated = self.token_scale is not None
+        return LayerShape(
+            self.family, self.hidden, self.intermediate, top_k, self.count, calibrated
+        )
+
+    def masked(self, x: Tensor, masked_m: Tensor, expected_m: int | None = None) -> Tensor:
+        """Expert e on the first `masked_m[e]` rows of x[e]: [E_local, M, H] -> [E_local, M, H].
+
+        Nothing is weighted, and the other rows of the result are undefined. `expected_m`, the
+        typical number of rows, only chooses tile shapes; the default is M.
+        """
+        if self not in _COMPUTES:
+            main_loop = find_main_loop(None, self.device)
+            _COMPUTES[self] = Compute(self.family, self.fc1, self.fc2, main_loop)
+        compute, shape = _COMPUTES[self], self.layer_shape(top_k=1)
+        return run_masked(compute, shape, self.token_scale, x, masked_m, expected_m)
+
     def __repr__(self) -> str:
         return (
             f"Experts({self.count} x {self.family.name}, H={self.hidden}, I={self.intermediate}, "
             f"{self.activation.name}, {self.device})"
         )
+
+
+_COMPUTES: WeakKeyDictionary[Experts, Compute] = WeakKeyDictionary()
 
 
 def _checked(name: str, weight: Weight, shape: tuple[int, ...], device: torch.device) -> Weight:

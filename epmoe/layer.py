@@ -12,7 +12,7 @@ from epmoe.call import Call, check_call
 from epmoe.comm.agreement import LayerOffer
 from epmoe.comm.fabric import Inputs
 from epmoe.comm.group import ExpertGroup
-from epmoe.comm.placement import MAX_EXPERTS, Placement, held_experts
+from epmoe.comm.placement import Placement, held_experts
 from epmoe.comm.transport import LocalTransport, Transport
 from epmoe.compute import Compute, find_main_loop
 from epmoe.errors import check_integer, check_type
@@ -21,12 +21,11 @@ from epmoe.formats import NVFP4, Rows
 from epmoe.kernels.finalize import finalize
 from epmoe.kernels.launch import uses_triton
 from epmoe.kernels.routes import ID_DTYPES, Routes
-from epmoe.kernels.workspace import LayerShape, allocator
+from epmoe.kernels.workspace import allocator
 from epmoe.launcher import Launcher
+from epmoe.limits import MAX_EXPERTS, MAX_TOP_K
 from epmoe.loading import load_layer
 from epmoe.router import Router
-
-MAX_TOP_K = 32
 
 
 class MoE(torch.nn.Module):
@@ -87,14 +86,7 @@ class MoE(torch.nn.Module):
         self.shared = _shared_layer(shared, shared_gate, experts, main_loop)
         if placed and group is None:
             self.shared = None
-        self._shape = LayerShape(
-            experts.family,
-            experts.hidden,
-            experts.intermediate,
-            top_k,
-            experts.count,
-            experts.token_scale is not None,
-        )
+        self._shape = experts.layer_shape(top_k)
         self._bind(experts)
         if group is not None:
             description = {
@@ -124,13 +116,15 @@ class MoE(torch.nn.Module):
 
     @property
     def experts(self) -> Experts:
-        return self._compute.experts
+        return self._experts
 
     @torch.inference_mode(False)  # these tensors outlive the caller's mode
     def _bind(self, experts: Experts) -> None:
         """Everything that depends on where the experts lie."""
         device = experts.device
-        self._compute = Compute(experts, find_main_loop(self._main_loop_name, device))
+        main_loop = find_main_loop(self._main_loop_name, device)
+        self._experts = experts
+        self._compute = Compute(experts.family, experts.fc1, experts.fc2, main_loop)
         table = Placement(self.num_experts, [self.held]).table(device)
         self._local = LocalTransport(self._shape, self.experts.token_scale, table)
         pinned = device.type == "cuda"
@@ -151,7 +145,7 @@ class MoE(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self.group is not None:
             raise TypeError("a layer in a group cannot be copied; build another on the group")
-        bound = ("_compute", "_local", "_bad_id", "_launcher")
+        bound = ("_experts", "_compute", "_local", "_bad_id", "_launcher")
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy({k: v for k, v in vars(self).items() if k not in bound}, memo))
         twin._bind(deepcopy(self.experts, memo))

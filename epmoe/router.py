@@ -11,6 +11,7 @@ from epmoe.formats import FLOAT_DTYPES
 from epmoe.kernels import cpu_routing, routing
 from epmoe.kernels.launch import is_compiling, uses_triton
 from epmoe.kernels.logits import project
+from epmoe.limits import MAX_EXPERTS, MAX_TOP_K
 
 RoutingFunction = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
@@ -189,8 +190,8 @@ class Router(torch.nn.Module):
         _check_tensor("bias", self.bias, E=experts)
 
     def _check_selection(self, experts: int, top_k: int) -> None:
-        _check_range("num_experts", experts, routing.MAX_EXPERTS)
-        _check_range("top_k", top_k, min(experts, routing.MAX_TOP_K))
+        _check_range("num_experts", experts, MAX_EXPERTS)
+        _check_range("top_k", top_k, min(experts, MAX_TOP_K))
         _check_tensor("e_score_correction_bias", self.e_score_correction_bias, E=experts)
         for name in ("logit_scale", "epsilon", "routed_scaling_factor"):
             if not math.isfinite(getattr(self, name)):

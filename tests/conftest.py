@@ -59,3 +59,10 @@ def backend(request, device, monkeypatch):
     if request.param == "hopper" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     return Backend(device, request.param)
+
+
+@pytest.fixture(autouse=True)
+def _free_gpu_memory():
+    """Other workers, and the ranks that tests start, need what this process has cached."""
+    yield
+    torch.cuda.empty_cache()

@@ -52,7 +52,8 @@ def target(architecture):
 def call_layer(case, main_loop, ranks=0):
     router = epmoe.Router(torch.ones(case.E, case.H, dtype=torch.bfloat16))
     layer = case.layer(Backend(torch.device("cpu"), None), router=router).to("meta")
-    layer._compute = Compute(layer.experts, MAIN_LOOPS[main_loop])
+    experts = layer.experts
+    layer._compute = Compute(experts.family, experts.fc1, experts.fc2, MAIN_LOOPS[main_loop])
     x = torch.empty(0, case.H, dtype=torch.bfloat16, device="meta")
     if ranks:
         shape, placement = layer._shape, Placement(case.E, [[0], range(1, case.E)])

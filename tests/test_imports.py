@@ -8,11 +8,13 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "epmoe"
 # A part may import only parts on lower levels.
 LEVELS = [
-    {"reference", "errors", "formats"},
+    {"reference", "errors", "limits", "formats"},
     {"kernels", "checkpoints"},
-    {"staging", "router", "experts"},
-    {"comm"},
-    {"call", "compute", "loading"},
+    {"staging", "router"},
+    {"comm", "compute"},
+    {"masked"},
+    {"experts", "memory"},
+    {"call", "loading"},
     {"launcher"},
     {"layer"},
     {"__init__"},

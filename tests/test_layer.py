@@ -127,8 +127,8 @@ def test_stale_scratch_and_padding_reach_no_token(backend, kind, monkeypatch):
 
         return empty
 
-    assert epmoe.comm.transport.allocator is workspace.allocator
-    monkeypatch.setattr(epmoe.comm.transport, "allocator", poisoned)
+    assert epmoe.kernels.inbox.allocator is workspace.allocator
+    monkeypatch.setattr(epmoe.kernels.inbox, "allocator", poisoned)
     padding = torch.arange(33) % 3 == 0
     batch.x[padding], batch.ids[padding], batch.weights[padding] = math.nan, 99, math.nan
     y = batch.through(layer, is_padding=padding.to(backend.device))
@@ -254,3 +254,15 @@ def test_autocast_and_copying_change_nothing(backend):
         assert same_bits(batch.through(twin), want)
     with pytest.raises(TypeError, match="in memory only"):
         torch.save(layer, io.BytesIO())
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "calibrated", "bf16"])
+def test_masked_batches(where, kind):
+    case, counts = Case(kind, E=4), torch.tensor([20, 0, 3, 17], dtype=torch.int32)
+    x, live = case.batch(80).x, (torch.arange(20) < counts[:, None]).flatten()
+    x[~live] = math.nan
+    y = case.experts(where).masked(x.view(4, 20, -1).to(where), counts.to(where))
+    ids = torch.arange(4).repeat_interleave(20)[:, None]
+    case.verify(y.flatten(0, 1)[live], Batch(x, ids, torch.ones(80, 1)).rows(live))
+    with pytest.raises(ValueError, match=r"masked_m has shape \[3\]; pass one of shape \[4\]"):
+        case.experts(where).masked(x.view(4, 20, -1).to(where), counts[:3].to(where))

@@ -2,13 +2,14 @@
 
 import os
 import time
+import weakref
 from contextlib import suppress
 from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from cases import KINDS, Case, assert_rows_close, probe_batch, probe_weights, same_bits
+from cases import KINDS, Backend, Case, assert_rows_close, probe_batch, probe_weights, same_bits
 from processes import CPU, OTHERS, PEER, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -287,6 +288,9 @@ def _later_layers(setup, rank, size):
         for case in (first, smaller):
             layers[case.H] = case.layer(setup.backend, group)
             case.verify(case.batch(3).through(layers[case.H]), case.batch(3))
+        heap, scratch = group._fabric._heap.views[rank], group._fabric._memory[-1]
+        needed = epmoe.memory_needed("nvfp4_a16", 144, 80, 6, 2, ranks=size, max_tokens=40)
+        assert needed == (heap.nbytes, scratch.nbytes)
         with pytest.raises(ValueError, match=r"layer 2 needs \d+ bytes .* build all layers before"):
             larger.batch(3).through(larger.layer(setup.backend, group))
         first.verify(first.batch(3).through(layers[144]), first.batch(3))
@@ -297,6 +301,22 @@ def _later_layers(setup, rank, size):
 @peer_setups
 def test_a_later_layer_must_fit(setup):
     run_ranks(2, setup, _later_layers)
+
+
+@pytest.mark.parametrize(("tokens", "heap", "scratch"), [(128, 18, 46), (4096, 576, 1476)])
+def test_the_memory_of_deepseek_v3_on_eight_ranks(tokens, heap, scratch):
+    needed = epmoe.memory_needed("nvfp4", 7168, 2048, 256, 8, ranks=8, max_tokens=tokens)
+    assert [round(size / 2**20) for size in needed] == [heap, scratch]
+
+
+def test_a_group_does_not_keep_its_process_group_alive():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    group, world = epmoe.ExpertGroup(), weakref.ref(dist.group.WORLD)
+    layer = Case().layer(Backend(torch.device("cpu"), None), group)
+    dist.destroy_process_group()
+    assert world() is None
+    with pytest.raises(epmoe.GroupError, match="process group was destroyed"):
+        Case().batch(1).through(layer)
 
 
 def _mesh(setup, rank, size):

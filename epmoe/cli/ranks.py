@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import multiprocessing
 
-from epmoe.comm.group import MAX_RANKS
 from epmoe.comm.ranks import CommonError
 from epmoe.errors import GroupError
+from epmoe.limits import MAX_RANKS
 
 Command = Callable[[argparse.Namespace, torch.device], int]
 

@@ -1,12 +1,9 @@
 """Carving tensors out of one run of bytes, the same way on every rank."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-from epmoe.formats.tensors import Allocator
 
 ALIGNMENT = 256
 
@@ -23,9 +20,3 @@ class Arena:
         if self.memory is None:
             return torch.empty(shape, dtype=dtype, device="meta")
         return self.memory[start : start + size].view(dtype).view(shape)
-
-
-def bytes_needed(carve: Callable[[Allocator], object]) -> int:
-    arena = Arena()
-    carve(arena)
-    return arena.used

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from epmoe.comm import failure as failures
 from epmoe.comm.fabric import Agreement, PrivateInputs
-from epmoe.comm.placement import MAX_EXPERTS
 from epmoe.comm.ranks import Ranks
-from epmoe.comm.transport import Inbox, Returns, local_inbox
+from epmoe.comm.transport import Returns
 from epmoe.errors import GroupError
 from epmoe.formats import Rows
+from epmoe.kernels.inbox import Inbox, local_inbox
 from epmoe.kernels.launch import is_capturing, is_compiling
 from epmoe.kernels.routes import NOWHERE, Routes
 from epmoe.kernels.workspace import allocator
+from epmoe.limits import MAX_EXPERTS
 from epmoe.staging.convert import convert
 
 

@@ -17,15 +17,14 @@ from epmoe.comm.collective import CollectiveFabric
 from epmoe.comm.fabric import Agreement, Fabric, Inputs
 from epmoe.comm.heaps import HEAPS, HeapProvider
 from epmoe.comm.peer import PeerFabric
-from epmoe.comm.placement import MAX_EXPERTS, even_share
+from epmoe.comm.placement import even_share
 from epmoe.comm.ranks import Ranks
 from epmoe.comm.solo import SoloFabric
 from epmoe.comm.transport import Transport
 from epmoe.errors import GroupError, check_integer, lookup
 from epmoe.kernels.launch import is_capturing, resolve_device
+from epmoe.limits import MAX_EXPERTS, MAX_RANKS, MAX_ROUTES, MAX_TOP_K
 
-MAX_RANKS = 256
-_MAX_ROWS = 2**26  # of an inbox, so that its routes can be counted in 32 bits
 TRANSPORTS = ("auto", "peer", "collective")
 
 _log = logging.getLogger("epmoe")
@@ -87,7 +86,9 @@ class ExpertGroup:
         self._ranks = process_group if isinstance(process_group, Ranks) else Ranks(process_group)
         self.rank, self.size = self._ranks.rank, self._ranks.size
         check_integer("the number of ranks", self.size, 1, MAX_RANKS)
-        self.max_tokens = check_integer("max_tokens", max_tokens, 1, _MAX_ROWS // self.size)
+        self.max_tokens = check_integer(
+            "max_tokens", max_tokens, 1, MAX_ROUTES // (self.size * MAX_TOP_K)
+        )
         if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
             raise ValueError(f"timeout is {timeout!r}; pass seconds, above 0 and up to 1e6")
         self.timeout = float(timeout)

@@ -5,24 +5,24 @@ row `t * K + k` of r's returns. So no counts are exchanged before the rows, and 
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.comm.arena import Arena, bytes_needed
+from epmoe.comm.arena import Arena
 from epmoe.comm.barrier import MAX_LAYERS, Barrier, Control
 from epmoe.comm.fabric import Agreement, Inputs
 from epmoe.comm.heaps import HeapProvider
-from epmoe.comm.placement import MAX_EXPERTS
 from epmoe.comm.push import push
 from epmoe.comm.ranks import Ranks
-from epmoe.comm.transport import Inbox, Returns
+from epmoe.comm.transport import Returns
 from epmoe.formats import Rows
+from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.routes import Routes, Segments
 from epmoe.kernels.workspace import LayerShape, Workspace
+from epmoe.limits import MAX_EXPERTS
 
 
 class Buffers(NamedTuple):
@@ -55,6 +55,11 @@ def carve(shape: LayerShape, size: int, rank: int, max_tokens: int, regions: Reg
     )
 
 
+def control_bytes(size: int) -> int:
+    Control.allocate(size, arena := Arena())
+    return arena.used
+
+
 def region_bytes(shapes: Sequence[LayerShape], size: int, max_tokens: int) -> list[int]:
     """The size of each region that holds any one of these layers."""
     sizes = []
@@ -80,15 +85,16 @@ class PeerFabric:
         self._ranks, self._max_tokens = ranks, max_tokens
         self._sizes = region_bytes([layer.largest for layer in layers], ranks.size, max_tokens)
         inbox, returns, scratch = self._sizes
-        allocate_control = partial(Control.allocate, ranks.size)
-        control = bytes_needed(allocate_control)
+        control = control_bytes(ranks.size)
         self._heap = provider(ranks, control + inbox + returns, device)
         mine = self._heap.views[ranks.rank]
         words, *shared = mine.split([control, inbox, returns])
         self._memory = (*shared, torch.empty(scratch, dtype=torch.uint8, device=device))
         distances = [view.data_ptr() - mine.data_ptr() for view in self._heap.views]
         peers = torch.tensor(distances, dtype=torch.int64, device=device)
-        self.barrier = Barrier(allocate_control(Arena(words.zero_())), peers, ranks.rank, timeout)
+        self.barrier = Barrier(
+            Control.allocate(ranks.size, Arena(words.zero_())), peers, ranks.rank, timeout
+        )
         self._host_word = self.barrier.host_word.numpy()
         self.failure(synchronize=True)
         ranks.gather(None)  # nobody signals before everybody's words are zero
@@ -164,7 +170,16 @@ class PeerTransport:
         sent = self._size * (count or self._segments.capacity) * top_k
         expected = sent * self._layer.shape.local_experts // routes.experts
         local = Routes(slots, None, None, MAX_EXPERTS)
-        return Inbox(rows, local, returns, workspace, expected, self._segments, self._barrier.peers)
+        return Inbox(
+            rows,
+            local,
+            returns,
+            workspace,
+            expected,
+            self._segments,
+            self._barrier.peers,
+            sparse=True,
+        )
 
     def combine(self, inbox: Inbox) -> Returns:
         self._barrier(1, self._layer.number, 0)

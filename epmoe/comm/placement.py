@@ -8,8 +8,7 @@ from torch import Tensor
 
 from epmoe.errors import check_integer, check_tensor
 from epmoe.kernels.routes import ID_DTYPES, NOWHERE
-
-MAX_EXPERTS = 4096
+from epmoe.limits import MAX_EXPERTS
 
 
 def even_share(num_experts: int, rank: int, size: int) -> range:

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.comm.barrier import Barrier
-from epmoe.comm.placement import MAX_EXPERTS
 from epmoe.formats import Rows
 from epmoe.kernels import ptx
 from epmoe.kernels.launch import Kernel
 from epmoe.kernels.routes import NOWHERE, Routes, load_slots
+from epmoe.limits import MAX_EXPERTS
 from epmoe.staging import row as one_row
 from epmoe.staging.row import Strided, moved
 

@@ -1,5 +1,6 @@
 """The host's view of a group of ranks: all that epmoe asks of torch.distributed."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,8 +34,15 @@ class Ranks:
             group = dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"got {group!r}; pass a process group that this rank is a member of")
-        self.process_group = group
+        # gloo aborts a process that exits while something keeps a destroyed group's threads alive.
+        self._group = weakref.ref(group)
         self.rank, self.size = group.rank(), group.size()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        if (group := self._group()) is None:
+            raise GroupError("the process group was destroyed; close the expert group before that")
+        return group
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. Collective."""

@@ -16,8 +16,7 @@ import triton.language as tl
 from epmoe.kernels import ptx
 from epmoe.kernels.launch import Kernel
 
-MAX_EXPERTS = 4096  # a token's keys stay in one warp's registers
-MAX_TOP_K = MAX_GROUPS = 32  # each has a lane of its own
+MAX_GROUPS = 32  # each has a lane of its own
 
 _LANES = tl.constexpr(32)
 _WARPS = tl.constexpr(4)

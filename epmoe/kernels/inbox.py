@@ -1,0 +1,33 @@
+"""What a rank's experts are given to do in one step."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from epmoe.formats import Rows
+from epmoe.kernels.routes import Routes, Segments
+from epmoe.kernels.workspace import LayerShape, Workspace, allocator
+
+
+class Inbox(NamedTuple):
+    """The tokens that this rank's experts are to work on."""
+
+    rows: Rows
+    routes: Routes  # to local slots
+    returns: Tensor  # bf16 [rows * K, H]: FC2 leaves the result of a route here...
+    workspace: Workspace
+    expected: int  # routes; only a hint
+    segments: Segments | None = None  # None: every row is live
+    peers: Tensor | None = None  # ...or this many bytes away, in its source's returns
+    sparse: bool = False  # many rows have no route, and `routes.ids` are int32 slots already
+
+
+def local_inbox(shape: LayerShape, rows: Rows, routes: Routes) -> Inbox:
+    """For rows that are all live and whose results stay on this rank."""
+    count, empty = len(rows.data), allocator(rows.data.device)
+    converts = shape.family.tokens.scaled or rows.data.dtype != torch.bfloat16
+    returns = empty((count * shape.top_k, shape.hidden), torch.bfloat16)
+    workspace = Workspace.allocate(shape, count, converts, empty)
+    expected = count * shape.top_k * shape.local_experts // max(routes.experts, 1)
+    return Inbox(rows, routes, returns, workspace, expected)
