@@ -236,18 +236,15 @@ class MoE(torch.nn.Module):
     def compile_kernels(self) -> None:
         """Compile for bf16 tokens and float32 routing weights, however they are routed."""
         empty, router = allocator(self.experts.device), self.router
-        x, weights = (
-            empty((0, self._shape.hidden), torch.bfloat16),
-            empty((0, self.top_k), torch.float32),
-        )
+        x = empty((0, self._shape.hidden), torch.bfloat16)
+        weights = empty((0, self.top_k), torch.float32)
         calls = [Call(Rows(x), None, weights.to(dtype), weights, None, x) for dtype in ID_DTYPES]
         if router.weight is not None:
             calls.append(Call(Rows(x), None, None, None, None, x))
         if self.top_k <= self.num_experts:
             for dtype in (torch.float32, torch.bfloat16):
-                calls.append(
-                    Call(Rows(x), empty((0, self.num_experts), dtype), None, None, None, x)
-                )
+                logits = empty((0, self.num_experts), dtype)
+                calls.append(Call(Rows(x), logits, None, None, None, x))
         needs_floats = self.shared is not None or router.apply_router_weight_on_input
         if self._shape.family.tokens == NVFP4 and not needs_floats:
             data, scales, _ = Rows.allocate(0, self._shape.hidden, NVFP4, empty)
