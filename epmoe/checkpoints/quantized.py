@@ -10,9 +10,9 @@ import torch
 from epmoe.checkpoints.files import CONFIG, Files, MissingFileError, Tensors
 from epmoe.checkpoints.names import Layout
 from epmoe.formats import Weight
+from epmoe.formats.nvfp4 import BLOCK
 
 MODELOPT_CONFIG = "hf_quant_config.json"
-BLOCK = 16
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Checking a layer whose experts are spread over ranks, without bringing them together."""
 
-from dataclasses import asdict
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,18 +23,18 @@ def is_acceptable(errors: Tensor, layer: MoE) -> bool:
 
 def reference_routing(layer: MoE, x: Tensor) -> tuple[Tensor, Tensor]:
     """(weights, ids). It starts from the layer's own logits, or near ties would choose others."""
-    router, rule = layer.router, layer.router.rule
+    router, bias = layer.router, layer.router.e_score_correction_bias
     weights, ids = reference.route(
         router.logits(x).cpu(),
         layer.top_k,
-        scoring_func=rule.scoring,
+        scoring_func=router.scoring_func,
+        renormalize=router.renormalize,
+        epsilon=router.epsilon,
         num_expert_group=router.num_expert_group,
         topk_group=router.topk_group,
-        routed_scaling_factor=rule.factor,
-        e_score_correction_bias=None
-        if (bias := router.e_score_correction_bias) is None
-        else bias.cpu(),
-        **{name: asdict(rule)[name] for name in ("renormalize", "select_on_logits", "epsilon")},
+        e_score_correction_bias=None if bias is None else bias.cpu(),
+        select_on_logits=router.select_on_logits,
+        routed_scaling_factor=router.routed_scaling_factor,
     )
     return weights.to(x.device), ids.to(x.device)
 

@@ -109,7 +109,7 @@ class CollectiveTransport:
         # Results come back in the order in which their routes went out.
         live = arrived >= 0
         self._live = live.flatten()
-        self._back = [int(run.sum()) for run in live.split(received)]
+        self._back = torch.stack([run.sum() for run in live.split(received)]).tolist()
         self._homes = owners.flatten().argsort(stable=True)
         self._due = torch.bincount(owners.flatten(), minlength=size + 1)[:size].tolist()
         inbox = local_inbox(shape, Rows._make(parts), Routes(arrived, None, None, MAX_EXPERTS))

@@ -83,6 +83,7 @@ class PeerFabric:
         provider: HeapProvider,
     ) -> None:
         self._ranks, self._max_tokens = ranks, max_tokens
+        self._inputs: dict[int, Inputs | None] = {}
         self._sizes = region_bytes([layer.largest for layer in layers], ranks.size, max_tokens)
         inbox, returns, scratch = self._sizes
         control = control_bytes(ranks.size)
@@ -112,11 +113,12 @@ class PeerFabric:
         return carve(layer.shape, size, rank, self._max_tokens, regions)
 
     def connect(self, layer: Agreement) -> "PeerTransport":
-        first_row = self._ranks.rank * self._max_tokens
-        return PeerTransport(layer, self._buffers(layer), self.barrier, first_row)
+        buffers = self._buffers(layer)
+        self._inputs[layer.number] = buffers.own
+        return PeerTransport(layer, buffers, self.barrier, self._ranks.rank * self._max_tokens)
 
     def inputs(self, layer: Agreement) -> Inputs:
-        own = self._buffers(layer).own
+        own = self._inputs[layer.number]
         assert own is not None
         return own
 
