@@ -101,9 +101,8 @@ class Compute:
         gemms.fc1(order.tiles, fc1)
         if twice:
             live = Live(order.places, None, inbox.expected)
-            convert(
-                Rows(middle.data), rounded, self.family.intermediate, Staging(), live, Order.EARLY
-            )
+            fmt = self.family.intermediate._replace(woven=operand.woven)
+            convert(Rows(middle.data), rounded, fmt, Staging(), live, Order.EARLY)
         fc2 = Problem.of(self.fc2, rounded, None, Rows(inbox.returns), order.targets)
         gemms.fc2(order.tiles, fc2)
 
@@ -115,6 +114,7 @@ class Compute:
             return rows
         converted = inbox.workspace.tokens.overlaid(operand)
         live = Live(inbox.segments, inbox.routes.ids if inbox.sparse else None, inbox.expected)
+        fmt = fmt._replace(woven=operand.woven)
         convert(rows, converted, fmt, inbox.staging, live, Order.BESIDE)
         return converted
 

@@ -151,6 +151,8 @@ class Experts:
                 for name, weight in named.items()
                 if weight is not None
             )
+            if chosen.narrows:
+                *first, last = (matrix.lifted() for matrix in (*first, last))
             fc1 = fc1.with_expert(e, [matrix.rows(columns) for matrix in first])
             fc2 = fc2.with_expert(e, [last.columns(columns)])
             biases = expert.biases or (None, None, None)
@@ -211,11 +213,16 @@ class Experts:
         fc1, fc2 = self.fc1.to(target, packing), self.fc2.to(target, packing)
         return replace(self, fc1=fc1, fc2=fc2, moved=self.moved.to(target))
 
-    def dequantize(self, slots: slice = slice(None)) -> tuple[Tensor | None, Tensor, Tensor]:
-        """Float32 (gate, up, down), exactly the stored values, of all experts or of a slice."""
-        chosen = range(self.count)[slots]
-        *gate, up = self.fc1.dequantize(chosen)
-        return gate[0] if gate else None, up, self.fc2.dequantize(chosen)[0]
+    def dequantize(
+        self, slots: slice = slice(None), *, as_multiplied: bool = False
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Float32 (gate, up, down), exactly the stored values, of all experts or of a slice.
+
+        `as_multiplied` gives those of `nvfp4_a8` after their rounding to E4M3.
+        """
+        chosen = range(self.count)[slots], as_multiplied and self.family.narrows
+        *gate, up = self.fc1.dequantize(*chosen)
+        return gate[0] if gate else None, up, self.fc2.dequantize(*chosen)[0]
 
     def layer_shape(self, top_k: int) -> LayerShape:
         calibrated = self.token_scale is not None

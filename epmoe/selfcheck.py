@@ -40,8 +40,8 @@ def as_reference(
     family: Family, fc1: Matrices, fc2: Matrices, slots: slice, token_scale: float | None
 ) -> reference.DenseExperts:
     assert fc1.activation is not None
-    chosen = range(len(fc1.words))[slots]
-    *gate, up = fc1.dequantize(chosen)
+    chosen = range(len(fc1.words))[slots], family.narrows
+    *gate, up = fc1.dequantize(*chosen)
     biases: list[Tensor | None] = [None] * 3
     if fc1.biases is not None:
         biases[2 - fc1.parts : 2] = [part.T for part in fc1.split(fc1.biases[slots].T)]
@@ -50,7 +50,7 @@ def as_reference(
     return reference.DenseExperts(
         gate[0] if gate else None,
         up,
-        fc2.dequantize(chosen)[0],
+        fc2.dequantize(*chosen)[0],
         family=family.name,
         activation=fc1.activation.name,
         limits=None if fc1.limits is None else fc1.limits[slots].tolist(),
@@ -129,7 +129,9 @@ def _sample(like: Matrices, width: int, depth: int, generator: torch.Generator) 
     for e in range(count):
         dense = _normal((like.parts, width, depth), generator).to(device) * depth**-0.5
         parts = [converted("a sample", Weight(part), BF16, fmt, device) for part in dense]
-        if like.channel_scales is None:
+        if like.packing.operand.woven:
+            parts = [part.lifted() for part in parts]
+        elif like.channel_scales is None:
             parts = [part._replace(factor=part.factor.mean()) for part in parts]
         sample = sample.with_expert(e, parts)
         if like.biases is not None:

@@ -16,6 +16,7 @@ KINDS = [
     "nvfp4",
     "calibrated",
     "nvfp4_a16",
+    "nvfp4_a8",
     "bf16",
     "fp8",
     "fp8_static",
@@ -111,9 +112,8 @@ class Case:
         """Quantized by the reference, so that packing is checked too."""
 
         def stored(w):
-            return (
-                w if w is None else reference.round_weights(w, FAMILIES[self.family].weights.name)
-            )
+            fmt = self.family if self.family == "nvfp4_a8" else FAMILIES[self.family].weights.name
+            return w if w is None else reference.round_weights(w, fmt)
 
         calibration = (self.token_scale, self.tensors[6]) if self.token_scale else ()
         weights, biases = map(stored, self.tensors[:3]), self.tensors[3:6]
@@ -143,7 +143,7 @@ def assert_rows_close(got, want, family):
         assert errors.max() < (0.1 if FAMILIES[family].intermediate.quantized else 0.006), (
             errors.max()
         )
-        usual = 0.025 if got.is_cuda and family in ("fp8", "fp8_block") else 0.006
+        usual = 0.025 if got.is_cuda and family in ("fp8", "fp8_block", "nvfp4_a8") else 0.006
         assert (errors > usual).sum() <= 1 + len(errors) // 25, errors.sort().values
 
 

@@ -76,12 +76,13 @@ def _measurements(options: argparse.Namespace, device: torch.device) -> Iterator
         plain = {tokens: _time_plain_torch(dense, shape, tokens) for tokens in counts}
         for family in options.families:
             layers = workload.build(dense, family, shape.K, options.main_loop)
-            stored = reference.DenseExperts(*layers[0].experts.dequantize(), family)
+            weights = layers[0].experts.dequantize(as_multiplied=True)
+            stored = reference.DenseExperts(*weights, family)
             case = {"shape": str(shape), "family": family, "kernels": layers[0].kernels}
             for tokens in counts:
                 measured = _time_layers(layers, stored, shape, tokens)
                 yield {**case, "tokens": tokens, **measured, "torch_us": plain[tokens]}
-            del layers, stored  # before the next are built
+            del layers, weights, stored  # before the next are built
 
 
 def _time_plain_torch(dense: Dense, shape: Shape, tokens: int) -> float:

@@ -51,7 +51,7 @@ def carve(shape: LayerShape, layout: Layout, regions: Regions) -> Buffers:
         regions.returns(results, torch.bfloat16),
         regions.outbox((-(-layout.most_remote // parts), *results), torch.bfloat16),
         Inputs.around(own, shape.top_k, regions.returns) if fmt == NVFP4 else None,
-        Workspace.allocate(shape, count, fmt in DECODED, regions.scratch),
+        Workspace.allocate(shape, count, fmt in DECODED or shape.family.narrows, regions.scratch),
     )
 
 

@@ -13,6 +13,7 @@ SMALLEST_E4M3 = 2.0**-9
 NAN_E4M3 = 0x7F
 NAN_E8M0 = 0xFF
 SMALLEST_SCALE = 2.0**-110  # keeps the reciprocal of every divisor finite
+NARROWING_GAIN = 0.125  # brings 6 times any E4M3 scale within E4M3's range
 
 
 def tensor_scale(amax: Tensor, fmt: Format) -> Tensor:

@@ -22,6 +22,9 @@ class Format(NamedTuple):
     scale: str = ""  # the type of that scale
     tensor_scaled: bool = False  # by a float32 for a row or for a matrix
     block_rows: int = 1  # rows of a weight that share their block scales
+    # Rows are padded to a multiple of 64 codes, and each 64, as 4 x 4 runs of four, are
+    # transposed. Only scratch memory holds such rows.
+    woven: bool = False
 
     @property
     def quantized(self) -> bool:
@@ -66,6 +69,11 @@ class Family:
     # Whether calibrated activation scales are used, given any. Otherwise each row has its own.
     calibrated: bool = False
 
+    @property
+    def narrows(self) -> bool:
+        """Whether weights are rounded once more as they are multiplied: see `Matrix.narrowed`."""
+        return self.weights == NVFP4 and self.tokens == FP8
+
     def takes_scales_of(self, weight_format: str) -> bool:
         """Input scales that come with weights were calibrated for tokens of the weights' format."""
         return self.calibrated and self.tokens.name == weight_format
@@ -82,6 +90,7 @@ FAMILIES = {
         Family("nvfp4", NVFP4, NVFP4, NVFP4, calibrated=True),
         Family("nvfp4_bf16tok", NVFP4, NVFP4, NVFP4),
         Family("nvfp4_a16", NVFP4, BF16, BF16),
+        Family("nvfp4_a8", NVFP4, FP8, FP8),
         Family("bf16", BF16, BF16, BF16),
         Family("fp8", FP8, FP8, FP8, calibrated=True),
         Family("fp8_block", FP8_BLOCK, FP8_BLOCK, FP8_BLOCK),

@@ -62,6 +62,21 @@ class Matrix(NamedTuple):
         """Float32 [N, K], still without `factor`."""
         return codec.decode(self.codes, self.scales, self.format)
 
+    def lifted(self) -> "Matrix":
+        """The same values, with each row's E4M3 scales doubled as often as they all can be."""
+        assert self.scales is not None
+        scales = self.scales.view(torch.float8_e4m3fn).float()
+        largest = scales.amax(1, keepdim=True).clamp(min=codec.SMALLEST_E4M3)
+        room = codec.LARGEST_E4M3 / largest * (1 + 2**-10)  # the quotient may fall just short
+        power = (room.view(torch.int32) & 0x7F800000).view(torch.float32)
+        lifted = (scales * power).to(torch.float8_e4m3fn).view(torch.uint8)
+        return self._replace(scales=lifted, factor=self.factor / power)
+
+    def narrowed(self) -> Tensor:
+        """`products` of a lifted matrix, rounded as FP8 tensor cores get them."""
+        rounded = (self.products() * codec.NARROWING_GAIN).to(torch.float8_e4m3fn)
+        return rounded.float() / codec.NARROWING_GAIN
+
     def rows(self, rows: slice) -> "Matrix":
         scales = None if self.scales is None else self.scales[rows]
         factor = self.factor[rows] if self.factor.dim() else self.factor

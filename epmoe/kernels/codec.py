@@ -90,6 +90,12 @@ def _e4m3_magnitude(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def e4m3_bits(value: tl.tensor) -> tl.tensor:
+    """Float32 that is not negative, rounded to E4M3 without the type, as uint32."""
+    return _e4m3_magnitude(_round(value, 8))
+
+
+@triton.jit
 def to_bytes(codes: tl.tensor, scales: tl.tensor, F: Format) -> tuple[tl.tensor, tl.tensor]:
     """What `quantize` gives, as it is stored."""
     if F.bits == 4:
@@ -98,7 +104,7 @@ def to_bytes(codes: tl.tensor, scales: tl.tensor, F: Format) -> tuple[tl.tensor,
     elif ptx.has_e4m3():
         data = ptx.e4m3_bytes(codes)
     else:
-        data = (_e4m3_magnitude(_round(tl.abs(codes), 8)) | _bits(codes) >> 24 & 0x80).to(tl.uint8)
+        data = (e4m3_bits(tl.abs(codes)) | _bits(codes) >> 24 & 0x80).to(tl.uint8)
     if F.scale == "e4m3":
         scales = _e4m3_magnitude(scales).to(tl.uint8)
     elif F.scale == "e8m0":

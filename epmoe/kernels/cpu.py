@@ -36,8 +36,9 @@ def group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
 def multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
     """One expert's GEMM with its epilogue: floats [rows, depth] to bf16 [rows, width]."""
     parts, in_scale = [], 1 if matrices.in_scales is None else matrices.in_scales[expert]
+    narrows = matrices.packing.operand.woven
     for matrix in matrices.unpack(expert):
-        total = x.data.float() @ matrix.products().T
+        total = x.data.float() @ (matrix.narrowed() if narrows else matrix.products()).T
         if x.row_scales is not None:
             total *= x.row_scales[:, None]
         parts.append(total * (matrix.factor.flatten() * in_scale))

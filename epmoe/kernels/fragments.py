@@ -152,9 +152,12 @@ def _decode_mxfp8(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
 @triton.jit
 def for_each_part(scales: tl.tensor) -> tl.tensor:
     """A step's scales as they are stored, to those that `decode` takes."""
-    if scales.numel == 64:
-        scales = tl.join(scales, scales)
-    return tl.reshape(scales, (1, 32, 1, 4))
+    if scales.numel == 256:  # each thread has its own
+        return tl.permute(tl.reshape(scales, (32, 4, 2, 1)), (2, 0, 1, 3))
+    else:
+        if scales.numel == 64:
+            scales = tl.join(scales, scales)
+        return tl.reshape(scales, (1, 32, 1, 4))
 
 
 DECODED: dict[Format, Packing] = {

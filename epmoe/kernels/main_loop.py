@@ -9,6 +9,7 @@ from torch import Tensor
 from epmoe.formats import Family
 from epmoe.kernels.fragments import DECODED
 from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.narrowing import Narrowed
 from epmoe.kernels.packing import Packing, Plain
 from epmoe.kernels.problem import Problem
 
@@ -34,6 +35,8 @@ class MainLoop(ABC):
 
     @classmethod
     def packing(cls, family: Family) -> Packing:
+        if family.narrows:
+            return Narrowed()
         return DECODED.get(family.weights) or Plain(family.weights)
 
     @classmethod

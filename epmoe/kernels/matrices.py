@@ -100,12 +100,13 @@ class Matrices:
         each = zip(self.split(codes[:, : self.depth]), blocks, factors, strict=True)
         return [Matrix(fmt, *part) for part in each]
 
-    def dequantize(self, experts: range) -> list[Tensor]:
+    def dequantize(self, experts: range, narrowed: bool = False) -> list[Tensor]:
         """Each part as float32 [experts, width, depth]."""
         values = self.alphas.new_empty(self.parts, len(experts), self.width, self.depth)
         for at, expert in enumerate(experts):
             for part, matrix in enumerate(self.unpack(expert)):
-                values[part, at] = matrix.products() * matrix.factor
+                products = matrix.narrowed() if narrowed else matrix.products()
+                values[part, at] = products * matrix.factor
         return list(values)
 
     @property

@@ -75,7 +75,7 @@ class Problem(NamedTuple):
             matrices.biases,
             matrices.limits,
             matrices.out_scales,
-            matrices.depth,
+            -(-matrices.depth // 64) * 64 if matrices.packing.operand.woven else matrices.depth,
             matrices.width,
             *_constants(
                 matrices.packing,

@@ -299,3 +299,57 @@ def widen_row(values: tl.tensor) -> tl.tensor:
         ).to(tl.float32, bitcast=True)
     else:
         return widen(values)
+
+
+@triton.jit
+def from_e4m3_pair(pair: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high byte of an int16 to fp16, where `has_e4m3`."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 both; cvt.rn.f16x2.e4m3x2 both, $2; mov.b32 {$0, $1}, both; }",
+        "=h,=h,h",
+        [pair],
+        (tl.float16, tl.float16),
+        True,
+        1,
+    )
+
+
+@triton.jit
+def e2m1_table(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """E2M1's eight magnitudes times an fp16 scale over 8, as E4M3 in two int32. Likewise."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 s, a, b, c, d; .reg .b16 w, x, y, z; mov.b32 s, {$2, $2};
+        mov.b32 a, 0x2C000000; mov.b32 b, 0x32003000; mov.b32 c, 0x36003400; mov.b32 d, 0x3A003800;
+        mul.f16x2 a, a, s; mul.f16x2 b, b, s; mul.f16x2 c, c, s; mul.f16x2 d, d, s;
+        cvt.rn.satfinite.e4m3x2.f16x2 w, a; cvt.rn.satfinite.e4m3x2.f16x2 x, b;
+        cvt.rn.satfinite.e4m3x2.f16x2 y, c; cvt.rn.satfinite.e4m3x2.f16x2 z, d;
+        mov.b32 $0, {w, x}; mov.b32 $1, {y, z}; }""",
+        "=r,=r,h",
+        [scale],
+        (tl.int32, tl.int32),
+        True,
+        1,
+    )
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of two int32, by the low four nibbles of `choices`, each below 8."""
+    if INTERPRETED:
+        word = 0
+        for i in tl.static_range(4):
+            choice = choices >> 4 * i & 7
+            word |= (tl.where(choice < 4, low, high) >> (choice & 3) * 8 & 0xFF) << 8 * i
+        return word
+    else:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, choices], tl.int32, True, 1
+        )
+
+
+@triton.jit
+def word_bytes(words: tl.tensor) -> tl.tensor:
+    """Rows of int32 to their bytes."""
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))

@@ -35,7 +35,8 @@ class Workspace(NamedTuple):
 
         def operand(count: int, width: int, scaled: bool) -> Rows:
             row_scales = empty((count,), torch.float32) if scaled else None
-            return Rows(empty((count, width), torch.bfloat16), None, row_scales)
+            data = empty((count, max(width, 32)), torch.bfloat16)  # a woven row has 64 bytes
+            return Rows(data[:, :width], None, row_scales)
 
         routes, family = rows * shape.top_k, shape.family
         return cls(

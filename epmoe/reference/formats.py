@@ -89,9 +89,26 @@ def round_rows(x: Tensor, fmt: str, scale: Tensor | float | None = None) -> Tens
     raise ValueError(f"unknown format {fmt!r}")
 
 
+def narrow_weights(codes: Tensor, block_scales: Tensor) -> Tensor:
+    """Codes [..., K] times block scales [..., K/16], as `nvfp4_a8` rounds them to E4M3.
+
+    A row is first scaled by the power of two that puts its largest block scale in (28, 56].
+    """
+    scales = block_scales.float().repeat_interleave(16, -1)
+    largest = scales.amax(-1, keepdim=True).clamp(min=2.0**-9).double()
+    power = ((56 / largest).log2() + 1e-12).floor().exp2().float()
+    return _e4m3(_SIGNED.to(codes.device)[codes.long()] * scales * power) / power
+
+
 def round_weights(w: Tensor, fmt: str) -> Tensor:
-    """The float32 values that `Experts.from_dense` keeps of [E, N, K]."""
+    """The float32 values that `Experts.from_dense` keeps of [E, N, K].
+
+    "nvfp4_a8" stands for NVFP4 as that family multiplies it.
+    """
     w = w.float()
-    if fmt == "nvfp4":
-        return fake_quantize(w, scale_for(w.abs().amax((1, 2), keepdim=True)))
+    if fmt in ("nvfp4", "nvfp4_a8"):
+        scale = scale_for(w.abs().amax((1, 2), keepdim=True))
+        if fmt == "nvfp4":
+            return fake_quantize(w, scale)
+        return narrow_weights(*quantize(w, scale)) * scale
     return _fp8(w, _amax(_amax(w, 128).mT, 128).mT) if fmt == "fp8_block" else round_rows(w, fmt)

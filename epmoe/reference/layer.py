@@ -14,6 +14,7 @@ ACTIVATION_FORMATS = {
     "nvfp4": "nvfp4",
     "nvfp4_bf16tok": "nvfp4",
     "nvfp4_a16": "bf16",
+    "nvfp4_a8": "fp8",
     "bf16": "bf16",
     "fp8": "fp8",
     "fp8_block": "fp8_block",
@@ -24,7 +25,7 @@ ACTIVATION_FORMATS = {
 
 @dataclass(frozen=True)
 class DenseExperts:
-    """Float32 weights as the family stores them, such as `Experts.dequantize()` gives."""
+    """Float32 weights as the family multiplies them: `Experts.dequantize(as_multiplied=True)`."""
 
     gate: Tensor | None  # [E, I, H]
     up: Tensor  # [E, I, H]

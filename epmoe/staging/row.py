@@ -44,7 +44,7 @@ def row_options(width: int, fmt: Format) -> dict[str, Any]:
     79% to 94% of the copy bandwidth at H = 7168.
     """
     each = fmt.block or 16
-    padded = max(each, triton.next_power_of_2(width))
+    padded = max(each, 64, triton.next_power_of_2(width))
     warps = min(padded // 1024, max(4, padded // 2048))
     shape = RowShape(fmt, width, each, padded // each)
     return {"ROW": as_constants(shape), "num_warps": min(max(warps, 1), 32)}
@@ -130,9 +130,15 @@ def moved(pointer: tl.tensor, distance: tl.tensor) -> tl.tensor:
 def write(
     sink: Strided, row: tl.tensor, distance: tl.tensor, payload: tl.tuple, ROW: RowShape
 ) -> None:
-    cells, inside = _cells(ROW, payload[0].shape[1])
+    if ROW.format.woven:  # `read` gives zeros past the row's end
+        runs = tl.permute(tl.reshape(payload[0], (ROW.blocks // 4, 4, 4, 4)), (0, 2, 1, 3))
+        values, cells = tl.reshape(runs, (16 * ROW.blocks,)), tl.arange(0, 16 * ROW.blocks)
+        inside = cells < (ROW.width + 63) // 64 * 64
+    else:
+        values = payload[0]
+        cells, inside = _cells(ROW, values.shape[1])
     data = moved(sink.data, distance) + row.to(tl.int64) * sink.data_stride
-    tl.store(data + cells, payload[0], inside)
+    tl.store(data + cells, values, inside)
     if sink.scales is not None:
         scales, inside_row = _scales_of(sink, row, ROW)
         tl.store(moved(scales, distance), payload[1], inside_row)

@@ -1,4 +1,4 @@
-"""The main loop for weights that threads read from the ring and decode to bf16."""
+"""The main loop for weights that threads read from the ring and decode to bf16 or E4M3."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,19 +6,22 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from epmoe.kernels import problem as shared
+from epmoe.kernels import ptx
 from epmoe.kernels.fragments import for_each_part
 from epmoe.kernels.hopper.ring import Ring, advanced, mma_layout, release, token_rows
 from epmoe.kernels.hopper.tilings import Tiling
 
 
 @gluon.constexpr_function
-def _operand_layout(tokens: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, mma_layout(tokens), 2)
+def _operand_layout(tokens: int, bits: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, mma_layout(tokens, bits), 32 // bits)
 
 
 @gluon.constexpr_function
-def _quad_layout(scales: int) -> gl.DistributedLinearLayout:
-    """The four lanes of a quad hold the same rows, so they read the same scales."""
+def _scale_layout(scales: int) -> gl.DistributedLinearLayout | gl.BlockedLayout:
+    """The four lanes of a quad hold the same rows, so they share scales, unless each has blocks."""
+    if scales == 256:
+        return gl.BlockedLayout([1, 1, 2], [1, 1, 32], [1, 1, 4], [2, 1, 0])
     bits = [[0, 0, 1 << bit] for bit in range(scales.bit_length() - 1)]
     lanes = [[0, 0, 0], [0, 0, 0], *bits[-5:-2]]
     return gl.DistributedLinearLayout(bits[:-5], lanes, bits[-2:], [], [1, 1, scales])
@@ -42,7 +45,7 @@ def _read_unit(
     words = ring.words.index(stage).slice(BLOCK, 1).slice(STEP * ROWS, ROWS, 1).load(WORDS)
     words = gl.convert_layout(words.reshape(problem.vectors, 32, 4, 4), THREADS, True)
     scales = ring.scales.index(stage).slice(BLOCK, 1).slice(STEP, 1, 1)
-    scales = for_each_part(scales.load(_quad_layout(problem.scale_count)))
+    scales = for_each_part(scales.load(_scale_layout(problem.scale_count)))
     return words, gl.convert_layout(scales, THREADS, True)
 
 
@@ -63,9 +66,11 @@ def accumulate(
     """
     N: gl.constexpr = len(PIECES)
     UNITS: gl.constexpr = T.steps * T.blocks
+    BITS: gl.constexpr = problem.operand.bits
     totals: gl.tuple = ()
     for i in gl.static_range(T.blocks * N):
-        totals += (gl.full((64, PIECES[i % N][1]), 0, gl.float32, mma_layout(PIECES[i % N][1])),)
+        zeros = gl.full((64, PIECES[i % N][1]), 0, gl.float32, mma_layout(PIECES[i % N][1], BITS))
+        totals += (zeros,)
     stage, parity = cursor
     mbarrier.wait(ring.full.index(stage), parity)
     weights = problem.decode(*_read_unit(problem, ring, stage, 0, T, INDEX))
@@ -74,8 +79,14 @@ def accumulate(
         following, parity = advanced((stage, parity), T)
         for unit in gl.static_range(UNITS):
             for i in gl.static_range(N):
-                a = gl.convert_layout(weights, _operand_layout(PIECES[i][1]), True)
-                b = token_rows(ring, stage * T.steps + unit // T.blocks, PIECES[i][0], PIECES[i][1])
+                a = (
+                    weights
+                    if BITS == 16
+                    else ptx.word_bytes(weights).to(gl.float8e4nv, bitcast=True)
+                )
+                a = gl.convert_layout(a, _operand_layout(PIECES[i][1], BITS), True)
+                step = stage * T.steps + unit // T.blocks
+                b = token_rows(ring, step, PIECES[i][0], PIECES[i][1], BITS)
                 total = hopper.warpgroup_mma(a, b.permute((1, 0)), totals[0], is_async=True)
                 totals = totals[1:] + (total,)  # they take turns at the front
             # After the last stage this reads whatever is there, and nothing multiplies it.
