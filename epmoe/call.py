@@ -33,6 +33,21 @@ class Arguments(NamedTuple):
     out: Tensor | None = None
     do_finalize: bool = True
 
+    def outline(self) -> tuple[Any, ...] | None:
+        """All that checks and launches see of plain tensors which kernels can use where they lie.
+
+        None for any other arguments.
+        """
+        outline: list[Any] = []
+        for part in self[:-1]:
+            if part is None:
+                outline.append(None)
+            elif type(part) is Tensor and part.is_contiguous() and not part.data_ptr() % 16:
+                outline += (part.shape, part.dtype, part.device)
+            else:
+                return None
+        return tuple(outline) if self.do_finalize is True else None
+
 
 class Call(NamedTuple):
     tokens: Rows  # [T, H]

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 from weakref import WeakSet
 
-from epmoe.call import Call
+import torch
+from torch import Tensor
+
+from epmoe.call import Arguments, Call
 from epmoe.kernels import tape as tapes
 from epmoe.kernels.launch import compile_only, is_compiling
 from epmoe.kernels.tape import Tape
@@ -22,6 +26,7 @@ class Launcher:
         self._compiled: set[Hashable] = set()
         self._bound: WeakSet[BoundCall] = WeakSet()
         self.tapes: dict[Hashable, Tape | None] = {}
+        self._shortcuts: dict[Hashable, Tape] = {}
 
     def compile(self, step: Step, *calls: Call) -> None:
         """For each kind of call not seen before, compile what any token count needs.
@@ -35,10 +40,17 @@ class Launcher:
                     step(call.select(slice(0)))
         self._compiled.update(new)
 
-    def __call__(self, step: Step, call: Call, settings: Hashable | None) -> None:
+    def __call__(
+        self, step: Step, call: Call, settings: Hashable | None, outline: Hashable | None
+    ) -> None:
+        """`outline` is that of the arguments which `call` was checked from."""
         key = (call.layout(), call.kind(), settings)
         tape = self.tapes.get(key)
         if tape is not None and (stream := tapes.current_stream(tape.device)) is not None:
+            if outline is not None:
+                if len(self._shortcuts) == _MAX_TAPES:
+                    self._shortcuts.clear()
+                self._shortcuts[outline, settings] = tape
             return tape(call.tensors(), stream)
         self.compile(step, call)
         is_small = tapes.can_tape(call.out.device) and len(call.out) <= _MAX_TAPED_TOKENS
@@ -49,6 +61,17 @@ class Launcher:
         call = call.aliased()
         self.tapes[key] = tapes.record(partial(step, call), call.tensors(), call.out.device)
 
+    def repeat(self, given: Arguments, outline: Hashable, settings: Hashable) -> Tensor | None:
+        """The result, if arguments with this outline have been checked and taped before."""
+        tape = self._shortcuts.get((outline, settings))
+        if tape is None or (stream := tapes.current_stream(tape.device)) is None:
+            return None
+        tensors: list[Any] = [part for part in given[:-1] if part is not None]
+        if given.out is None:
+            tensors.append(torch.empty_like(tensors[0]))
+        tape(tensors, stream)
+        return tensors[-1]
+
     def bind(self, step: Step, call: Call) -> "BoundCall":
         self.compile(step, call)
         self._bound.add(bound := BoundCall(step, call.aliased()))
@@ -57,6 +80,7 @@ class Launcher:
     def forget(self) -> None:
         """Tapes keep alive the buffers and weights that they use."""
         self.tapes.clear()
+        self._shortcuts.clear()
         for bound in self._bound:
             bound.tape = None
 

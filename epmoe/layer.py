@@ -1,7 +1,7 @@
 """The layer as callers see it: what it is built from, and the ways to call it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -167,16 +167,12 @@ class MoE(Pipeline):
         is the arguments of `epmoe.finalize`. `lane` says which of the group's buffers it uses.
         """
         given = Arguments(x, router_logits, topk_ids, topk_weights, is_padding, out, do_finalize)
-        if not torch.is_grad_enabled():
-            return self._forward(given, lane)
-        with torch.set_grad_enabled(False):  # costs the host less than no_grad
-            result = self._forward(given, lane)
-        return refusing_backward(result, given)
-
-    def _forward(self, given: Arguments, lane: int) -> Result:
         if torch.compiler.is_compiling():
-            return ops.traced_call(self._key, self._turn, self._signature, given, lane)
-        return self._accept(given, lane, self._launch)
+            with torch.no_grad():
+                result = ops.traced_call(self._key, self._turn, self._signature, given, lane)
+        else:
+            result = self._call(given, lane)
+        return refusing_backward(result, given) if torch.is_grad_enabled() else result
 
     @torch.inference_mode(False)  # its buffers outlive the caller's mode
     @torch.no_grad()
@@ -225,10 +221,22 @@ class MoE(Pipeline):
         super()._bind(experts, input_norm, expert_norm)
         self._key, self._turn = ops.register(self, experts.device)
 
-    @torch.no_grad()
     def _call(self, given: Arguments, lane: int) -> Result:
-        """What a compiled graph runs."""
-        return self._accept(given, lane, self._launch)
+        """`forward`, as a compiled graph runs it too."""
+        group, outline, result = self.group, None, None
+        if group is None:
+            check_integer("lane", lane, 0, MAX_LANES - 1)
+            outline = given.outline()
+            result = self._launcher.repeat(given, outline, (self._settings(), lane))
+        elif group.replicas is None and self._seat.connection is not None:
+            with self._guarded():
+                group.check_lane(lane)
+                outline = given.outline()
+                result = self._launcher.repeat(given, outline, (self._settings(), lane))
+        if result is not None:
+            return result
+        with torch.no_grad():
+            return self._accept(given, lane, partial(self._launch, outline))
 
     def _accept(
         self, given: Arguments, lane: int, then: Callable[[Share, int], Outcome]
@@ -249,12 +257,12 @@ class MoE(Pipeline):
             group.abort(tokens)
             raise
 
-    def _launch(self, share: Share, lane: int) -> Result:
+    def _launch(self, outline: Hashable | None, share: Share, lane: int) -> Result:
         call = share.call
         # A transport checks where the group's own inputs start, and a tape would skip that.
         is_lent = call.tokens.packed and self.group and self.group.has_lent(call.tokens.data)
         settings = None if is_lent else self._settings()
-        self._launcher(partial(self._run, lane=lane), call, settings and (settings, lane))
+        self._launcher(partial(self._run, lane=lane), call, settings and (settings, lane), outline)
         return share.deliver()
 
     def expert_load(self, reset: bool = False) -> Tensor:

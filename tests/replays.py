@@ -39,7 +39,7 @@ def enable_tapes(monkeypatch):
         run(kernel, grid, *arguments)
         if (watcher := launch._watcher.get()) is not None:
             like = _dtypes(arguments)
-            watcher(lambda *values, stream: run(kernel, grid, *_pointers(values, like)), arguments)
+            watcher(lambda *values: run(kernel, grid, *_pointers(values, like)), arguments)
 
     monkeypatch.setattr(tape.Tape, "__call__", counted)
     if ptx.INTERPRETED:

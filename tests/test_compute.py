@@ -83,8 +83,7 @@ def test_reserved_sms_shrink_the_grid_to_one_program_for_each_other_sm(device):
     layer, batch = case.layer(Backend(device, None), reserved_sms=32), case.batch(20)
     batch.through(layer)
     tape = next(iter(layer._launcher.tapes.values()))
-    cells = [cell.cell_contents for launch, _ in tape._launches for cell in launch.__closure__]
-    assert sum(isinstance(cell, tuple) and cell[0] == sms - 32 for cell in cells) == 2
+    assert [arguments.values[0] for _, arguments in tape._launches].count(sms - 32) == 2
     with pytest.raises(ValueError, match=f"reserved_sms is {sms}; pass an integer from 0 to"):
         case.layer(Backend(device, None), reserved_sms=sms)
 

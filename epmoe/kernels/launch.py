@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from epmoe.kernels import ptx
+from epmoe.kernels.replay import repeatable
 
 _pending: ContextVar[list[Any] | None] = ContextVar("pending", default=None)
 Watcher = Callable[[Callable[..., None], tuple[Any, ...]], None]
@@ -60,10 +61,14 @@ class Kernel:
         if key not in self._compiled:
             self._load(compiled := self._function.warmup(*args, grid=grid, **self._options()))
             self._compiled[key] = compiled
-        launch, arguments = self._compiled[key][(*grid, 1, 1)], (*args, *self._trailing)
-        launch(*arguments)
+        compiled, sides, arguments = (
+            self._compiled[key],
+            (*grid, 1, 1)[:3],
+            (*args, *self._trailing),
+        )
+        compiled[sides](*arguments)
         if (watcher := _watcher.get()) is not None:
-            watcher(launch, arguments)
+            watcher(*repeatable(compiled, sides, arguments))
 
     def _load(self, compiled: Any) -> None:
         compiled[1, 1, 1]
@@ -97,7 +102,7 @@ def _traits(args: tuple[Any, ...]) -> list[Any]:
 
 @contextmanager
 def watch_launches(watcher: Watcher) -> Iterator[None]:
-    """`watcher` gets each launch on a GPU: a function that repeats it, and its arguments."""
+    """`watcher` gets each launch on a GPU, as the parts of a `replay.Launch`."""
     token = _watcher.set(watcher)
     try:
         yield

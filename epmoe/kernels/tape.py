@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from epmoe.kernels.launch import watch_launches
+from epmoe.kernels.replay import STREAM
 
 _ALIGNMENT = 512  # as torch's allocator gives
 
@@ -47,10 +47,11 @@ class Tape:
     ) -> None:
         self.device = device
         self._last: tuple[list[int] | None, list[tuple[Any, list[Any]]]] = (None, [])
-        self._scratch_base, self._scratch_bytes = len(inputs), 0
+        self._stream_base, self._scratch_base, self._scratch_bytes = len(inputs), len(inputs) + 1, 0
         self._temporaries: dict[int, int] = {}
         self._kept: set[torch.UntypedStorage] = set()
         self._launches = [(launch, self._arguments(seen)) for launch, seen in launches]
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
         # Where a kernel got a view of one of the caller's tensors, its place cannot be known.
         self.is_complete = self._kept.isdisjoint(tensor.untyped_storage() for tensor in inputs)
 
@@ -62,6 +63,8 @@ class Tape:
                 result.values[position] = tuple(inner.values)
                 if inner.moving or inner.nested:
                     result.nested.append((position, inner))
+            elif value is STREAM:
+                result.moving.append((position, self._stream_base, 0))
             elif isinstance(value, _Seen):
                 result.values[position] = value.address
                 if value.input is not None:
@@ -83,15 +86,16 @@ class Tape:
     def __call__(self, inputs: Sequence[Tensor], stream: int) -> None:
         """`inputs` have the shapes, strides and dtypes of those recorded, on the current device."""
         bases = [tensor.data_ptr() for tensor in inputs]
+        bases.append(stream)
         if self._scratch_bytes:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
+            scratch = self._bytes.new_empty(self._scratch_bytes)
             bases.append(scratch.data_ptr())
         last_bases, launches = self._last
         if bases != last_bases:  # torch's allocator tends to give the same memory again
             launches = [(launch, arguments.filled(bases)) for launch, arguments in self._launches]
             self._last = bases, launches
         for launch, values in launches:
-            launch(*values, stream=stream)
+            launch(*values)
 
 
 def can_tape(device: torch.device) -> bool:
@@ -100,9 +104,9 @@ def can_tape(device: torch.device) -> bool:
 
 def current_stream(device: torch.device) -> int | None:
     """Where to replay a tape; None if its device is not the current one."""
-    if device.index != torch.cuda.current_device():
-        return None
-    return triton.runtime.driver.active.get_current_stream(device.index)
+    # The public functions cost microseconds each.
+    index = torch._C._cuda_getDevice()
+    return torch._C._cuda_getCurrentRawStream(index) if index == device.index else None
 
 
 def record(run: Callable[[], None], inputs: Sequence[Tensor], device: torch.device) -> Tape | None:
