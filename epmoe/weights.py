@@ -82,8 +82,8 @@ def positive(name: str, values: Tensor, finite: bool = True) -> Tensor:
 
 def finite_amax(name: str, values: Tensor) -> Tensor:
     amax = values.abs().max()
-    if not amax.isfinite():
-        raise ValueError(f"{name} holds {float(amax)}; weights must be finite")
+    if not (largest := float(amax)) < torch.inf:
+        raise ValueError(f"{name} holds {largest}; weights must be finite")
     return amax
 
 

@@ -25,8 +25,10 @@ def tensor_scale(amax: Tensor, fmt: Format) -> Tensor:
 
 def block_amax(values: Tensor, fmt: Format) -> Tensor:
     blocks = fmt.row_blocks(values.shape[-1])
-    padded = pad(values.abs(), (0, blocks * fmt.block - values.shape[-1]))
-    return padded.unflatten(-1, (blocks, fmt.block)).amax(-1)
+    sizes = values.abs()
+    if missing := blocks * fmt.block - values.shape[-1]:
+        sizes = pad(sizes, (0, missing))
+    return sizes.unflatten(-1, (blocks, fmt.block)).amax(-1)
 
 
 def tile_amax(values: Tensor, fmt: Format) -> Tensor:
@@ -40,13 +42,12 @@ def block_scales(amax: Tensor, fmt: Format, scale: Tensor) -> Tensor:
         return tensor_scale(amax, fmt) + 0 * amax
     if fmt.scale == "e4m3":
         wanted = (amax * (fmt.largest * scale).reciprocal()).clamp(SMALLEST_E4M3, LARGEST_E4M3)
-        stored = wanted.to(torch.float8_e4m3fn).view(torch.uint8)
-        return stored.masked_fill(~amax.isfinite(), NAN_E4M3)
+        return wanted.to(torch.float8_e4m3fn).view(torch.uint8).where(amax < math.inf, NAN_E4M3)
     # The smallest power of two under which nothing is clipped.
     (mantissa, exponent), (top, shift) = amax.frexp(), math.frexp(fmt.largest)
     exponent = (exponent - shift + (mantissa > top)).clamp(min=int(math.log2(SMALLEST_SCALE)))
     stored = (exponent * (amax > 0) + 127).to(torch.uint8)
-    return stored.masked_fill(~amax.isfinite(), NAN_E8M0)
+    return stored.where(amax < math.inf, NAN_E8M0)
 
 
 def encode(
@@ -63,10 +64,11 @@ def encode(
     if fmt.bits == 8:
         return (scaled + 0 * values).to(torch.float8_e4m3fn).view(torch.uint8), scales
     # The codes count in steps of 1/2 up to 2, of 1 up to 4, then of 2; round() ties to even.
-    size = scaled.abs().nan_to_num(0)
-    low, middle, high = (2 * size).round(), size.round() + 2, (size / 2).round() + 4
-    codes = torch.where(size < 2, low, torch.where(size < 4, middle, high)).to(torch.uint8)
-    return codes | ((scaled < 0) & (codes > 0)).to(torch.uint8) << 3, scales
+    # Of these three counts, the least is the one that applies.
+    size = scaled.abs().nan_to_num_(0)
+    count = (2 * size).round_().clamp_(max=size.round().add_(2))
+    codes = count.clamp_(max=size.mul_(0.5).round_().add_(4)).to(torch.uint8)
+    return codes.add_(scaled < -0.25, alpha=8), scales  # what rounds to zero has no sign
 
 
 def decode(codes: Tensor, scales: Tensor | None, fmt: Format) -> Tensor:

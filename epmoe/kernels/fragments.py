@@ -12,6 +12,7 @@ exponent, stand for a tiny multiple of its value. One product with the scale the
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,9 +64,9 @@ class Fragments:
 
         split = codes.reshape(blocks, 4, 2, 8, steps, 4, 2, 4, 2)
         registers = split.permute(0, 4, *self._order()).reshape(blocks, steps, -1, *self._slots())
-        tables = self._tables(codes.device)
-        halves = torch.stack([t[registers[..., i, :].int()] for i, t in enumerate(tables)]).sum(0)
-        words = halves.to(torch.int16).flatten(2).contiguous().view(torch.int32)
+        table, starts = _placed_codes(self.format.bits, codes.device)
+        halves = table[registers + starts].sum(-2, dtype=torch.int16)
+        words = halves.flatten(2).contiguous().view(torch.int32)
         return words, by_thread.flatten(2).contiguous().view(torch.int16)
 
     def unpack(self, words: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -100,12 +101,17 @@ class Fragments:
     def _slots(self) -> tuple[int, int]:
         return 16 // self.format.bits, 2
 
-    def _tables(self, device: torch.device) -> Tensor:
-        """For each place in half a word, each code's bits there."""
-        places = torch.tensor(_CODE_BITS[self.format.bits], dtype=torch.int32, device=device)
-        codes = torch.arange(2**self.format.bits, dtype=torch.int32, device=device)
-        bits = codes[:, None] >> torch.arange(self.format.bits, device=device).int() & 1
-        return (bits << places[:, None]).sum(-1, dtype=torch.int32)
+
+@cache
+def _placed_codes(bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each code's bits at each place in half a word, and where each place's entries start."""
+    table = [
+        sum((code >> bit & 1) << to for bit, to in enumerate(place))
+        for place in _CODE_BITS[bits]
+        for code in range(2**bits)
+    ]
+    starts = torch.arange(0, len(table), 2**bits, dtype=torch.int32, device=device)
+    return torch.tensor(table, device=device).to(torch.int16), starts[:, None]
 
 
 @triton.jit

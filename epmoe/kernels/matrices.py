@@ -79,7 +79,8 @@ class Matrices:
     def _joined(self, parts: list[Tensor], columns: int) -> Tensor:
         """Interleave the parts' rows, and pad with zeros to whole blocks and to `columns`."""
         rows = torch.stack([part.unflatten(0, (-1, RUN)) for part in parts], 1).flatten(0, 2)
-        return pad(rows, (0, columns - rows.shape[1], 0, self.words.shape[1] * SIDE - len(rows)))
+        missing = (0, columns - rows.shape[1], 0, self.words.shape[1] * SIDE - len(rows))
+        return pad(rows, missing) if any(missing) else rows
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The inverse of the interleaving, along the first dimension."""
