@@ -10,7 +10,8 @@ from epmoe.errors import check_type, lookup
 from epmoe.formats import FAMILIES
 from epmoe.integrations.transformers.dense import DenseExperts, holds_experts, is_llama4
 from epmoe.integrations.transformers.lockstep import in_step
-from epmoe.integrations.transformers.modules import Llama4Block, RoutedExperts
+from epmoe.integrations.transformers.modules import FusedForward, Llama4Block, RoutedExperts
+from epmoe.integrations.transformers.routers import plain_router
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,7 +19,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def convert(model: Model, family: str = "nvfp4", group: ExpertGroup | None = None) -> Model:
     """Quantizes this rank's routed experts, a layer at a time, and frees the dense ones.
 
-    It works in place and returns the model. Routers and shared experts stay transformers' own.
+    It works in place and returns the model. Shared experts stay transformers' own, and so do
+    routers, unless a block is only a softmax router and its experts.
     """
     check_type("model", model, nn.Module)
     lookup("family", family, FAMILIES)
@@ -29,10 +31,12 @@ def convert(model: Model, family: str = "nvfp4", group: ExpertGroup | None = Non
         name, dense, top_k = pending.pop(0)
         block: Any = model.get_submodule(name)
         if is_llama4(block.experts):
-            moe = dense.layer(1, family, group, sharded=False)
-            model.set_submodule(name, Llama4Block(moe, block))
-        else:
-            block.experts = RoutedExperts(dense.layer(top_k, family, group, sharded=False))
+            model.set_submodule(name, Llama4Block(dense.layer(1, family, group), block))
+            continue
+        gate, router = plain_router(block, top_k) or (None, None)
+        block.experts = RoutedExperts(dense.layer(top_k, family, group, router=router))
+        if gate is not None:
+            block.forward = FusedForward(block, gate)
     adapt_methods(model, group)
     return model
 

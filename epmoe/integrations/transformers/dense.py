@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from epmoe import ExpertGroup, Experts, MoE
+from epmoe import ExpertGroup, Experts, MoE, Router
 from epmoe.errors import check_width
 from epmoe.formats import FLOAT_DTYPES, Expert, Weight
 from epmoe.integrations.transformers.activations import is_gated, is_interleaved, recognize
@@ -51,7 +51,14 @@ class DenseExperts:
         check_width("the expert width I", self.width)
         self.activation, self.limit = recognize(module, self.width)
 
-    def layer(self, top_k: int, family: str, group: ExpertGroup | None, sharded: bool) -> MoE:
+    def layer(
+        self,
+        top_k: int,
+        family: str,
+        group: ExpertGroup | None,
+        sharded: bool = False,
+        router: Router | None = None,
+    ) -> MoE:
         """This rank's part of the layer. If `sharded`, the module holds only that part already."""
         total = self.count * group.size if group and sharded else self.count
         slots = group.local_experts(total) if group and not sharded else range(self.count)
@@ -64,7 +71,7 @@ class DenseExperts:
             limit=self.limit,
             columns=group.local_columns(self.width, family) if group else slice(None),
         )
-        return MoE(experts, total, top_k, group=group)
+        return MoE(experts, total, top_k, group=group, router=router and router.to(experts.device))
 
     def _expert(self, e: int) -> Expert:
         gate, up = self._split(self._first[e])

@@ -23,6 +23,24 @@ class RoutedExperts(StandIn):
         return self.moe(hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights)
 
 
+class FusedForward:
+    """For the `forward` of a block whose layer can route as `gate` does, in far fewer launches."""
+
+    def __init__(self, block: Any, gate: Any) -> None:
+        self._block, self._gate, self._moe = block, gate, block.experts.moe
+        self._experts, self._router = block.experts, self._moe.router
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        for module in (self._gate, self._experts):
+            if module._forward_hooks or module._forward_pre_hooks:  # as for output_router_logits
+                return type(self._block).forward(self._block, hidden_states)
+        if not torch.compiler.is_compiling():
+            weight = self._gate._parameters["weight"]
+            if weight.data_ptr() != self._router._buffers["weight"].data_ptr():  # cast or replaced
+                self._router.weight = weight.detach().contiguous()
+        return self._moe(hidden_states)
+
+
 class Llama4Block(StandIn):
     """For Llama 4's block, which weights an expert's input. So each route is a token to `moe`."""
 
