@@ -1,5 +1,6 @@
 """This rank's experts, quantized and packed once for the kernels."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epmoe.checkpoints.validity import Names, check_finite, valid
 from epmoe.compute import Compute, find_main_loop
 from epmoe.errors import check_number, check_tensor, check_type, check_width, lookup
 from epmoe.formats import (
@@ -31,7 +33,7 @@ from epmoe.masked import Masked
 from epmoe.options import Options
 from epmoe.selfcheck import check_path
 from epmoe.staging.quantized import Quantized
-from epmoe.weights import checked, converted, finite_amax, for_each, logical_shape, positive
+from epmoe.weights import checked, converted, for_each, logical_shape, positive
 
 Limit = float | Sequence[float] | Tensor | None
 
@@ -139,32 +141,14 @@ class Experts:
         packing = find_main_loop(None, chosen, device).packing(chosen)
         fc1 = Matrices.allocate(packing, (count, 1 + function.gated, intermediate, hidden), device)
         fc2 = Matrices.allocate(packing, (count, 1, hidden, intermediate), device)
-        for e, expert in enumerate(each):
+        slots = itertools.count()  # enumerate would hold each expert while the next is read
+        for expert in each:
             if (expert.gate is not None) != function.gated:
                 remedy = "pass one" if function.gated else "pass gate=None"
                 has = "has a gate" if function.gated else "has no gate"
                 raise ValueError(f"the activation {activation!r} {has}; {remedy}")
-            named = {"gate": expert.gate, "up": expert.up, "down": expert.down}
-            stored = FORMATS[expert.weight_format]
-            *first, last = (
-                converted(f"{name} of local expert {e}", weight, stored, chosen.weights, device)
-                for name, weight in named.items()
-                if weight is not None
-            )
-            if chosen.narrows:
-                *first, last = (matrix.lifted() for matrix in (*first, last))
-            fc1 = fc1.with_expert(e, [matrix.rows(columns) for matrix in first])
-            fc2 = fc2.with_expert(e, [last.columns(columns)])
-            biases = expert.biases or (None, None, None)
-            for bias in biases:
-                if bias is not None:
-                    finite_amax(f"a bias of local expert {e}", bias)
-            own = biases[:2] if function.gated else biases[1:2]
-            if given := [b for b in own if b is not None]:
-                whole_rows = [torch.zeros_like(given[0]) if b is None else b for b in own]
-                fc1 = fc1.with_bias(e, [b[columns] for b in whole_rows])
-            if biases[2] is not None:
-                fc2 = fc2.with_bias(e, [biases[2]])
+            fc1, fc2 = _with_expert(fc1, fc2, next(slots), expert, chosen, columns)
+            del expert
         if chosen.intermediate.quantized and not chosen.rounds_twice(calibrated=False):
             fc1 = replace(fc1, out_format=chosen.intermediate)
         unmoved = torch.full((count,), -1, device=device)
@@ -276,6 +260,34 @@ class Experts:
 _MASKED: WeakKeyDictionary[Experts, dict[str | None, Masked]] = WeakKeyDictionary()
 
 
+def _with_expert(
+    fc1: Matrices, fc2: Matrices, e: int, expert: Expert, family: Family, columns: slice
+) -> tuple[Matrices, Matrices]:
+    convert = partial(
+        converted, stored=FORMATS[expert.weight_format], family=family, device=fc1.words.device
+    )
+    first = {"gate": expert.gate, "up": expert.up}
+    fc1 = fc1.with_expert(
+        e, [convert(_label(name, e), w).rows(columns) for name, w in first.items() if w]
+    )
+    fc2 = fc2.with_expert(e, [convert(_label("down", e), expert.down).columns(columns)])
+    biases = expert.biases or (None, None, None)
+    for bias in biases:
+        if bias is not None:
+            check_finite(_label("a bias", e), bias)
+    own = biases[:2] if expert.gate else biases[1:2]
+    if given := [b for b in own if b is not None]:
+        whole_rows = [torch.zeros_like(given[0]) if b is None else b for b in own]
+        fc1 = fc1.with_bias(e, [b[columns] for b in whole_rows])
+    if biases[2] is not None:
+        fc2 = fc2.with_bias(e, [biases[2]])
+    return fc1, fc2
+
+
+def _label(name: str, e: int) -> str:
+    return f"{name} of local expert {e}"
+
+
 def _input_scale(name: str, values: Tensor | None, count: int) -> Tensor:
     if values is None:
         raise ValueError(f"{name} has no input_scale but another weight has; give all or none one")
@@ -314,7 +326,13 @@ def _unstack(
     for (name, width), bias in zip(widths.items(), biases, strict=True):
         if bias is not None:
             check_tensor(f"the {name} bias", bias, (count, width), FLOAT_DTYPES)
+
+    def select(name: str, weight: Weight, e: int) -> Weight:
+        fmt, label = FORMATS[weight_format], _label(name, e)
+        own = weight.select(e)
+        return valid(own, fmt, Names(label, label, label)) if fmt.quantized else own
+
     for e in range(count):
         first, second, last = (None if bias is None else bias[e] for bias in biases)
-        own = (first, second, last)
-        yield Expert(gate and gate.select(e), up.select(e), down.select(e), own, weight_format)
+        matrices = gate and select("gate", gate, e), select("up", up, e), select("down", down, e)
+        yield Expert(*matrices, (first, second, last), weight_format)

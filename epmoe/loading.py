@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from huggingface_hub.utils import tqdm
 
-from epmoe.checkpoints import CheckpointLayer, open_layer
+from epmoe.checkpoints import Checkpoint, CheckpointLayer, open_layer
 from epmoe.comm.group import ExpertGroup
 from epmoe.errors import check_type, lookup
 from epmoe.experts import Experts
@@ -27,7 +27,7 @@ def checked_target(
 
 
 def load_layer(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Checkpoint,
     layer: int,
     family: str | None,
     group: ExpertGroup | None,
@@ -42,6 +42,8 @@ def load_layer(
         calibration = source.input_scales()
 
     ids = range(source.num_experts) if group is None else group.local_experts(source.num_experts)
+    if ids:  # before the config's sizes are allocated
+        source.check_shapes(ids[0])
     experts = Experts.from_each(
         _read_each(source, ids, f"Layer {layer}", quiet=group is not None and group.rank > 0),
         (len(ids), source.intermediate, source.hidden),

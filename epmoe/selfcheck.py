@@ -93,8 +93,8 @@ def _row_errors(like: Compute) -> list[Tensor]:
     """For each tile shape, every row's error."""
     family, device = like.family, like.fc1.words.device
     generator = torch.Generator().manual_seed(0)
-    fc1 = _sample(like.fc1, _INTERMEDIATE, _HIDDEN, generator)
-    fc2 = _sample(like.fc2, _HIDDEN, _INTERMEDIATE, generator)
+    fc1 = _sample(like.fc1, family, _INTERMEDIATE, _HIDDEN, generator)
+    fc2 = _sample(like.fc2, family, _HIDDEN, _INTERMEDIATE, generator)
     compute, calibrated = Compute(family, fc1, fc2, like.options), fc1.out_scales is not None
     scale = None if fc1.out_scales is None else float(fc1.out_scales[0])
 
@@ -122,16 +122,16 @@ def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _sample(like: Matrices, width: int, depth: int, generator: torch.Generator) -> Matrices:
+def _sample(
+    like: Matrices, family: Family, width: int, depth: int, generator: torch.Generator
+) -> Matrices:
     """Random matrices with every feature that `like` has, so that the same kernels run."""
     count, device, fmt = len(_ROWS), like.words.device, like.packing.format
     sample = Matrices.allocate(like.packing, (count, like.parts, width, depth), device)
     for e in range(count):
         dense = _normal((like.parts, width, depth), generator).to(device) * depth**-0.5
-        parts = [converted("a sample", Weight(part), BF16, fmt, device) for part in dense]
-        if like.packing.operand.woven:
-            parts = [part.lifted() for part in parts]
-        elif like.channel_scales is None:
+        parts = [converted("a sample", Weight(part), BF16, family, device) for part in dense]
+        if like.channel_scales is None:
             parts = [part._replace(factor=part.factor.mean()) for part in parts]
         sample = sample.with_expert(e, parts)
         if like.biases is not None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from epmoe.checkpoints.validity import check_finite
 from epmoe.errors import check_codes, check_tensor, check_width
-from epmoe.formats import BF16, FLOAT_DTYPES, NVFP4, Format, Matrix, Weight, codec
+from epmoe.formats import BF16, FLOAT_DTYPES, NVFP4, Family, Format, Matrix, Weight, codec
 
 _OTHER_FORMAT = "name its format with weight_format=, or give floats to from_dense"
 
@@ -80,25 +81,22 @@ def positive(name: str, values: Tensor, finite: bool = True) -> Tensor:
     return values
 
 
-def finite_amax(name: str, values: Tensor) -> Tensor:
-    amax = values.abs().max()
-    if not (largest := float(amax)) < torch.inf:
-        raise ValueError(f"{name} holds {largest}; weights must be finite")
-    return amax
-
-
 def converted(
-    name: str, weight: Weight, stored: Format, wanted: Format, device: torch.device
+    name: str, weight: Weight, stored: Format, family: Family, device: torch.device
 ) -> Matrix:
-    """One matrix on `device` and in the format `wanted`. What no format can hold is refused."""
+    """One matrix on `device` and in the family's format. A quantized one has passed `valid`."""
+    wanted = family.weights
     if not stored.quantized:
-        matrix = _quantized(name, weight.data.to(device).float(), wanted)
+        matrix = _quantized(name, weight.data.to(device), wanted)
     else:
-        matrix = _read(name, weight, stored, device)
+        matrix = _read(weight, stored, device)
         if wanted == BF16:  # exact, unless the block scales are float32
-            matrix = Matrix(BF16, matrix.products().bfloat16(), None, matrix.factor)
+            products = decoded(matrix._replace(factor=matrix.factor.new_ones(())), torch.bfloat16)
+            matrix = Matrix(BF16, products, None, matrix.factor)
         elif wanted != stored:
-            matrix = _quantized(name, matrix.products() * matrix.factor, wanted)
+            matrix = _quantized(name, decoded(matrix, torch.float32), wanted)
+    if family.narrows:
+        return matrix.lifted()
     if wanted.scale != "e8m0" or matrix.scales is None:
         return matrix
     # The part of the scales above 1 moves to the factor, so that bf16 holds what kernels decode.
@@ -109,41 +107,50 @@ def converted(
     )
 
 
+def decoded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    values = torch.empty_like(matrix.codes, dtype=dtype)
+    for rows in codec.pieces(*values.shape):
+        piece = matrix.rows(rows)
+        values[rows] = piece.products() * piece.factor
+    return values
+
+
 def _quantized(name: str, values: Tensor, fmt: Format) -> Matrix:
-    amax, factor = finite_amax(name, values), values.new_ones(())
+    runs = codec.pieces(*values.shape)
+    row_amax = _concatenated([values[rows].abs().amax(1, keepdim=True) for rows in runs]).float()
+    amax, factor = row_amax.max(), row_amax.new_ones(())
+    if not float(amax) < torch.inf:
+        check_finite(name, values)
     if not fmt.quantized:
         return Matrix(fmt, values.bfloat16(), None, factor)
-    scales = None
     if fmt.tensor_scaled:  # without block scales, each row has its own
-        factor = codec.tensor_scale(amax if fmt.block else values.abs().amax(1, keepdim=True), fmt)
+        factor = codec.tensor_scale(amax if fmt.block else row_amax, fmt)
+    each = [_encoded(values[r].float(), fmt, factor[r] if factor.dim() else factor) for r in runs]
+    codes, scales = zip(*each, strict=True)
+    return Matrix(fmt, _concatenated(codes), _concatenated(scales) if fmt.block else None, factor)
+
+
+def _encoded(values: Tensor, fmt: Format, factor: Tensor) -> tuple[Tensor, Tensor | None]:
+    scales = None
     if fmt.block_rows > 1:
         tiles = codec.tile_amax(values, fmt)
         scales = _for_each_row(codec.block_scales(tiles, fmt, factor), fmt, len(values))
-    return Matrix(fmt, *codec.encode(values, fmt, factor, scales), factor)
+    return codec.encode(values, fmt, factor, scales)
+
+
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
 def _for_each_row(scales: Tensor, fmt: Format, rows: int) -> Tensor:
     return scales.repeat_interleave(fmt.block_rows, 0)[:rows]
 
 
-def _read(name: str, weight: Weight, fmt: Format, device: torch.device) -> Matrix:
+def _read(weight: Weight, fmt: Format, device: torch.device) -> Matrix:
     assert weight.scale is not None and weight.global_scale is not None
     codes = codec.from_bytes(weight.data.to(device).view(torch.uint8), fmt)
     scales, factor = weight.scale.to(device), weight.global_scale.to(device).float()
     scales = scales.view(torch.uint8) if scales.itemsize == 1 else scales.float()
-    values = scales.view(fmt.scale_dtype).float() if fmt.block else scales
-    if fmt == NVFP4 and factor == 0 and values.isnan().all():
-        # ModelOpt's form of an all-zero matrix: it has divided by that global scale.
-        return Matrix(fmt, torch.zeros_like(codes), torch.zeros_like(scales), factor)
-    if (values.signbit() | ~values.isfinite()).any():
-        raise ValueError(f"{name} has a negative or non-finite scale; quantize it again")
-    magnitudes = codes & (1 << fmt.bits - 1) - 1
-    if fmt.bits == 8 and (magnitudes == codec.NAN_E4M3).any():
-        raise ValueError(f"{name} holds nan; weights must be finite")
-    if not 0 <= factor < torch.inf or (factor == 0 and magnitudes.any()):
-        raise ValueError(f"{name} has the global scale {float(factor)}; pass a positive one")
-    if fmt != NVFP4 and not values.any() and magnitudes.any():
-        raise ValueError(f"every scale of {name} is 0, but not its values; quantize it again")
     if not fmt.block:
         return Matrix(fmt, codes, None, scales * factor)
     return Matrix(fmt, codes, _for_each_row(scales, fmt, len(codes)), factor)

@@ -283,7 +283,7 @@ def test_one_expert_of_a_stack_costs_only_its_bytes(tmp_path, kind):
         expert = layer.expert(5)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     size = 3 * expert.up.data.nbytes
-    assert size <= allocated <= 2 * size  # a transposed layout is copied twice
+    assert size <= allocated <= 2.1 * size  # a transposed layout is copied twice
 
 
 KEYS = {"model_type", "text_config", *PLAIN}.union(

@@ -95,7 +95,7 @@ def test_block_scales_are_checked(tmp_path, byte, where, accepted):
     if accepted:
         assert torch.equal(open_layer(tmp_path, LAYER).expert(5).up.scale.float(), scale.float())
     else:
-        with refused(UP5 + ".weight_scale runs from"):
+        with refused(UP5 + ".weight_scale ", "quantize"):
             read_everything(tmp_path)
 
 

@@ -9,7 +9,7 @@ from epmoe.checkpoints.encodings import Encoding
 from epmoe.checkpoints.files import Tensors
 from epmoe.checkpoints.names import Layout
 from epmoe.checkpoints.projection import Projection
-from epmoe.checkpoints.quantized import multiplier, read_weight
+from epmoe.checkpoints.quantized import data_shape, multiplier, read_weight
 from epmoe.formats import BF16, Expert, Format, Weight
 
 
@@ -50,6 +50,13 @@ class StoredExperts:
                 Projection(self.tensors, name.format(e=e), *sides, stack, index, layout.transposed)
             )
         return found
+
+    def check_shapes(self, e: int) -> None:
+        for each in self.projections(e):
+            suffix, shape = self.layout.weight, each.stored_shape(each.rows, each.columns)
+            if self.encoding:
+                suffix, shape = self.encoding.data, data_shape(self.encoding, each)
+            self.tensors.check_shape(each.name + suffix, shape)
 
     def read(self, e: int) -> Expert:
         *first, last = self.projections(e)

@@ -2,19 +2,21 @@
 
 import json
 import os
+from bisect import bisect_left
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from safetensors import SafetensorError, safe_open
+
+from epmoe.checkpoints.shard import Shape, Shard
+from epmoe.checkpoints.validity import check_finite
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-
-Shape = tuple[int, ...]
+_LARGEST_JSON = 2**28  # bytes: an index of two million tensors
 
 
 class MissingFileError(ValueError):
@@ -29,6 +31,7 @@ class Files:
         folder = Path(os.path.expanduser(model))
         self._folder = folder if folder.is_dir() else None
         self._commit: str | None = None
+        self._optional: dict[str, dict[str, Any]] = {}
         if self._folder is None:
             if not isinstance(model, str) or folder.exists():
                 raise ValueError(f"{self.name} is not a folder; pass the one that holds {CONFIG}")
@@ -52,6 +55,8 @@ class Files:
     def json(self, file: str) -> dict[str, Any]:
         path = self.path(file)
         try:
+            if (size := path.stat().st_size) > _LARGEST_JSON:
+                raise ValueError(f"it has {size} bytes; the most is {_LARGEST_JSON}")
             content = json.loads(path.read_bytes())
         except (OSError, RecursionError, ValueError) as error:
             raise ValueError(f"cannot read {path} as JSON: {error}") from error
@@ -59,18 +64,33 @@ class Files:
             raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
         return content
 
+    def optional_json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file. It is looked for once."""
+        if file not in self._optional:
+            try:
+                self._optional[file] = self.json(file)
+            except MissingFileError:
+                self._optional[file] = {}
+        return self._optional[file]
+
 
 class Tensors:
     """Tensors by name. A shard is opened when a tensor in it is first needed."""
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self._opened: dict[str, Any] = {}
+        self._opened: dict[str, Shard] = {}
         # The single file goes first, as in transformers: saving again can leave a stale index.
         try:
-            self.shard_of = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
+            self.shard_of = dict.fromkeys(self._open(SINGLE_FILE).entries, SINGLE_FILE)
         except MissingFileError:
             self.shard_of = _read_index(files)
+        self._sorted = sorted(self.shard_of)
+
+    def under(self, prefix: str) -> list[str]:
+        """The names that start so, in order."""
+        first, last = (bisect_left(self._sorted, prefix + end) for end in ("", "\U0010ffff"))
+        return self._sorted[first:last]
 
     def require(self, name: str) -> None:
         if name not in self.shard_of:
@@ -80,21 +100,26 @@ class Tensors:
             )
 
     def shape(self, name: str) -> Shape:
-        return tuple(self._locate(name).get_slice(name).get_shape())
+        return self._locate(name).shape(name)
 
-    def read(self, name: str, shape: Shape, index: int | None = None) -> torch.Tensor:
-        """Copies out a tensor that must have `shape`, or only entry `index` of its first axis."""
+    def dtype(self, name: str) -> torch.dtype:
+        return self._locate(name).dtype(name)
+
+    def check_shape(self, name: str, shape: Shape) -> None:
         if (found := self.shape(name)) != shape:
             raise ValueError(
                 f"{name} has shape {list(found)} but {CONFIG} implies {list(shape)}; "
                 "check that the two belong together"
             )
-        shard = self._locate(name)
-        # Both are views of the mapped file, so only the pages that are cloned get read.
-        view = shard.get_tensor(name) if index is None else shard.get_slice(name)[index]
-        return view.clone()
 
-    def read_floats(self, name: str, shape: Shape, index: int | None = None) -> torch.Tensor:
+    def read(self, name: str, shape: Shape, index: int | slice | None = None) -> torch.Tensor:
+        """Copies out a tensor that must have `shape`, or only `index` of its first axis."""
+        self.check_shape(name, shape)
+        return self._locate(name).read(name, index)
+
+    def read_floats(
+        self, name: str, shape: Shape, index: int | slice | None = None
+    ) -> torch.Tensor:
         """Like `read`, for a tensor that must hold real values rather than quantized codes."""
         values = self.read(name, shape, index)
         if not values.is_floating_point() or values.element_size() < 2:
@@ -104,30 +129,29 @@ class Tensors:
             )
         return values
 
-    def _locate(self, name: str) -> Any:
+    def read_weights(
+        self, name: str, shape: Shape, index: int | slice | None = None
+    ) -> torch.Tensor:
+        """Like `read_floats`, for values that must be finite."""
+        check_finite(name, values := self.read_floats(name, shape, index))
+        return values
+
+    def _locate(self, name: str) -> Shard:
         self.require(name)
         file = self.shard_of[name]
         try:
             shard = self._open(file)
         except ValueError as error:
             raise ValueError(f"cannot read {name}: {error}") from error
-        try:
-            shard.get_slice(name)
-        except SafetensorError as error:
+        if name not in shard.entries:
             raise ValueError(
                 f"{INDEX} puts {name} in {file}, which does not hold it; download both again"
-            ) from error
+            )
         return shard
 
-    def _open(self, file: str) -> Any:
+    def _open(self, file: str) -> Shard:
         if file not in self._opened:
-            path = self.files.path(file)
-            try:
-                self._opened[file] = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise ValueError(
-                    f"{path} is truncated or is not a safetensors file ({error}); download it again"
-                ) from error
+            self._opened[file] = Shard(self.files.path(file))
         return self._opened[file]
 
 

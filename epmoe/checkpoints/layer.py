@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from epmoe.checkpoints.config import Config
+from epmoe.checkpoints.checkpoint import Checkpoint
 from epmoe.checkpoints.experts import StoredExperts
-from epmoe.checkpoints.files import CONFIG, Files, Shape, Tensors
-from epmoe.checkpoints.names import LAYER, Layout, Naming
+from epmoe.checkpoints.files import CONFIG
+from epmoe.checkpoints.names import Layout, Naming
 from epmoe.checkpoints.recognition import recognize
+from epmoe.checkpoints.shard import Shape
 from epmoe.formats import NVFP4, Expert
 
 # Parts of tensor names that reveal something the layer cannot compute.
@@ -23,22 +24,20 @@ _UNSUPPORTED = {
 }
 
 
-def open_layer(model: str | os.PathLike[str], layer: int) -> "CheckpointLayer":
+def open_layer(model: str | os.PathLike[str] | Checkpoint, layer: int) -> "CheckpointLayer":
     """Opens decoder layer `layer`, counted from 0, of a checkpoint folder or hub id.
 
     Anything malformed or unsupported raises a `ValueError`, here or when it is read.
     """
-    files = Files(model)
-    config = Config(files)
-    return CheckpointLayer(config, Tensors(files), layer)
+    return CheckpointLayer(model if isinstance(model, Checkpoint) else Checkpoint(model), layer)
 
 
 class CheckpointLayer:
     """The description and router of an MoE layer. Experts are read on request, and not kept."""
 
-    def __init__(self, config: Config, tensors: Tensors, layer: int) -> None:
-        self._config, self._tensors = config, tensors
-        prefix, naming = _find(config, tensors, layer)
+    def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
+        self._config, self._tensors = config, tensors = checkpoint.config, checkpoint.tensors
+        prefix, naming = checkpoint.find(layer)
         block = prefix + naming.block
 
         self.num_experts = config.num_experts
@@ -64,7 +63,7 @@ class CheckpointLayer:
         router = self._router_tensors(block, naming)
         self._account_for(block, [name for name, _ in router.values()])
         for argument, (name, shape) in router.items():
-            values = tensors.read_floats(name, shape)
+            values = tensors.read_weights(name, shape)
             self.router[argument] = values if argument == "weight" else values.float()
 
     def expert(self, e: int) -> Expert:
@@ -72,6 +71,10 @@ class CheckpointLayer:
         if not 0 <= e < self.num_experts:
             raise ValueError(f"there is no expert {e}; ids run from 0 to {self.num_experts - 1}")
         return self._routed.read(e)
+
+    def check_shapes(self, e: int) -> None:
+        """Raises unless that expert has the config's sizes, without reading it."""
+        self._routed.check_shapes(e)
 
     def shared(self) -> Expert | None:
         """Reads the shared experts as one wide expert, to run with `shared_activation`."""
@@ -81,7 +84,7 @@ class CheckpointLayer:
         """[1, H]: the shared expert's output is multiplied by sigmoid(x @ shared_gate.T)."""
         if self._shared_gate is None or not self._config.shared_width():
             return None
-        return self._tensors.read_floats(self._shared_gate, (1, self.hidden))
+        return self._tensors.read_weights(self._shared_gate, (1, self.hidden))
 
     def input_scales(self) -> tuple[float, torch.Tensor] | None:
         """The calibrated scale of the tokens, and that of each expert's down input, [E].
@@ -135,7 +138,7 @@ class CheckpointLayer:
         """
         stored = [self._routed, self._shared] if self._shared else [self._routed]
         scope = (block, *(self._shared.layout.projections if self._shared else ()))
-        unused = {name for name in self._tensors.shard_of if name.startswith(scope)}
+        unused = {name for stem in scope for name in self._tensors.under(stem)}
         for name in sorted(unused):
             for part, feature in _UNSUPPORTED.items():
                 if part in name:
@@ -163,26 +166,3 @@ def _own_family(experts: StoredExperts) -> str:
 def _calibration(experts: StoredExperts) -> tuple[float, torch.Tensor] | None:
     scales = experts.input_scales()
     return None if scales is None else (scales[:, :-1].max().item(), scales[:, -1].contiguous())
-
-
-def _find(config: Config, tensors: Tensors, layer: int) -> tuple[str, Naming]:
-    """The prefix of the layer's tensor names, and which of the model's namings they follow."""
-    patterns = [(n.experts.under(n.block).pattern(), n) for n in config.model.namings]
-    layers: dict[int, tuple[str, Naming]] = {}
-    for name in tensors.shard_of:
-        if (prefix := LAYER.match(name)) and int(prefix[1]) not in layers:
-            for pattern, naming in patterns:
-                if pattern.match(name, prefix.end()):
-                    layers[int(prefix[1])] = prefix[0], naming
-    if not layers:
-        usual = config.model.namings[0]
-        raise ValueError(
-            f"{tensors.files.name} has no experts named as in {config.model_type}, such as "
-            f"model.layers.{layer}.{usual.block}{usual.experts.up.format(e=0)}"
-        )
-    if layer not in layers:
-        raise ValueError(
-            f"layer {layer!r} of {tensors.files.name} is dense or absent; "
-            f"its MoE layers are {sorted(layers)}"
-        )
-    return layers[layer]

@@ -24,6 +24,11 @@ class Layout:
     def projections(self) -> list[str]:
         return [name for name in dict.fromkeys((self.gate, self.up, self.down)) if name]
 
+    @property
+    def stems(self) -> list[str]:
+        """Every tensor's name starts with one of these."""
+        return list(dict.fromkeys(name.partition("{e}")[0] for name in self.projections))
+
     def under(self, prefix: str) -> "Layout":
         gate = self.gate and prefix + self.gate
         return replace(self, gate=gate, up=prefix + self.up, down=prefix + self.down)

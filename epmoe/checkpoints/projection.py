@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from epmoe.checkpoints.files import Shape, Tensors
+from epmoe.checkpoints.files import Tensors
+from epmoe.checkpoints.shard import Shape
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Projection:
 
     def read(self, suffix: str, *sides: int, floats: bool = False) -> torch.Tensor:
         """This expert's part of a tensor, as a view of shape `sides` whatever the orientation."""
-        read = self.tensors.read_floats if floats else self.tensors.read
+        read = self.tensors.read_weights if floats else self.tensors.read
         part = read(self.name + suffix, self.stored_shape(*sides), self.index)
         return part.t() if self.transposed else part
 

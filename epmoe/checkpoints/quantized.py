@@ -6,26 +6,25 @@ from dataclasses import replace
 import torch
 
 from epmoe.checkpoints.encodings import Encoding
-from epmoe.checkpoints.files import Shape
 from epmoe.checkpoints.projection import Projection
+from epmoe.checkpoints.shard import Shape
+from epmoe.checkpoints.validity import Names, magnitudes, valid
 from epmoe.formats import Format, Weight, codec
 
 
 def read_weight(encoding: Encoding, projection: Projection) -> Weight:
     fmt = encoding.format
-    if encoding.in_blocks:
-        projection = replace(projection, transposed=False)
+    projection = _oriented(encoding, projection)
     data, scale = _read_data(encoding, projection), _read_scale(encoding, projection)
-    global_scale = torch.ones(())
+    global_scale = torch.ones((), dtype=torch.float32, device="cpu")
     if encoding.global_scale:
-        # An all-zero matrix gets a global scale of 0. ModelOpt divides by it, which leaves NaN in
-        # every block scale and arbitrary codes.
-        may_be_zero = not _magnitudes(data, fmt).any() or bool(scale.float().isnan().all())
-        global_scale = multiplier(encoding, projection, encoding.global_scale, may_be_zero)
-        if global_scale == 0:
-            return Weight(torch.zeros_like(data), torch.zeros_like(scale), global_scale)
-    _check_scale(projection.name + encoding.scale, scale, data, fmt)
-    return Weight(data, scale, global_scale)
+        global_scale = multiplier(encoding, projection, encoding.global_scale, allow_zero=True)
+    suffixes = encoding.data, encoding.scale, encoding.global_scale or ""
+    names = Names(*(projection.name + suffix for suffix in suffixes))
+    weight = valid(Weight(data, scale, global_scale), fmt, names)
+    if global_scale != 0 and _erases_codes(scale, data, fmt):
+        raise ValueError(f"{names.scale} is 0 where the weights are not; quantize the model again")
+    return weight
 
 
 def multiplier(
@@ -34,7 +33,7 @@ def multiplier(
     """Reads a global or input scale as a float32 scalar that multiplies on decode."""
     stored = projection.scalar(suffix)
     value = stored.reciprocal() if encoding.reciprocal else stored
-    if allow_zero and (stored == 0 or value == 0):
+    if allow_zero and (stored == 0 or value == 0):  # as an all-zero matrix has
         return torch.zeros_like(value)
     if not 0 < value < math.inf:
         raise ValueError(
@@ -44,14 +43,22 @@ def multiplier(
     return value
 
 
+def data_shape(encoding: Encoding, projection: Projection) -> Shape:
+    return _oriented(encoding, projection).stored_shape(*_data_sides(encoding, projection))
+
+
 def has_shapes_of(encoding: Encoding, projection: Projection) -> bool:
     """Judged from the file's header alone."""
     data = projection.tensors.shape(projection.name + encoding.data)
-    if data != projection.stored_shape(*_data_sides(encoding, projection)):
+    if data != data_shape(encoding, projection):
         return False
     if not encoding.format.block and projection.has_scalar(encoding.scale):
         return True
     return _scale_sides(encoding, projection)[1]
+
+
+def _oriented(encoding: Encoding, projection: Projection) -> Projection:
+    return replace(projection, transposed=False) if encoding.in_blocks else projection
 
 
 def _data_sides(encoding: Encoding, projection: Projection) -> Shape:
@@ -106,30 +113,15 @@ def _read_scale(encoding: Encoding, projection: Projection) -> torch.Tensor:
     return scale.view(fmt.scale_dtype)
 
 
-def _check_scale(name: str, scale: torch.Tensor, data: torch.Tensor, fmt: Format) -> None:
-    values = scale.float()
-    least, most = values.min().item(), values.max().item()
-    if not 0 <= least <= most < math.inf or _erases_codes(scale, data, fmt):
-        raise ValueError(
-            f"{name} runs from {least} to {most}, but scales cannot be negative, infinite or NaN, "
-            "nor 0 where the weights are not; quantize the model again"
-        )
-
-
 def _erases_codes(scale: torch.Tensor, data: torch.Tensor, fmt: Format) -> bool:
     if scale.itemsize == 1:  # a single block's scale may underflow, but the largest one cannot
-        return not scale.view(torch.uint8).any() and bool(_magnitudes(data, fmt).any())
+        return not scale.view(torch.uint8).any() and bool(magnitudes(data, fmt).any())
     if scale.all():
         return False
-    magnitudes = _magnitudes(data, fmt)
+    sizes = magnitudes(data, fmt)
     if fmt.block:
-        magnitudes = codec.tile_amax(magnitudes, fmt)
-    return bool((magnitudes * (scale == 0)).any())
-
-
-def _magnitudes(data: torch.Tensor, fmt: Format) -> torch.Tensor:
-    """The bytes without their sign bits."""
-    return data.view(torch.uint8) & (0x77 if fmt.bits == 4 else 0x7F)
+        sizes = codec.tile_amax(sizes, fmt)
+    return bool((sizes * (scale == 0)).any())
 
 
 def _check_dtype(name: str, tensor: torch.Tensor, fmt: Format, *dtypes: torch.dtype) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from epmoe.checkpoints.encodings import ENCODINGS, OPEN_LABELS, Encoding
-from epmoe.checkpoints.files import CONFIG, Files, MissingFileError
+from epmoe.checkpoints.files import CONFIG, Files
 from epmoe.checkpoints.names import Layout
 from epmoe.checkpoints.projection import Projection
 from epmoe.checkpoints.quantized import has_shapes_of
@@ -21,7 +21,8 @@ def recognize(layout: Layout, sample: Projection, config: dict[str, Any]) -> Enc
     remain is a shard opened, for the shapes of `sample`, which is the same on every rank.
     """
     tensors, pattern = sample.tensors, layout.pattern()
-    found = {match[1]: match[0] for match in map(pattern.match, tensors.shard_of) if match}
+    names = (name for stem in layout.stems for name in tensors.under(stem))
+    found = {match[1]: match[0] for match in map(pattern.match, names) if match}
     suffixes = found.keys() - {layout.bias, ".bias"}
     extra = sorted(suffixes - {layout.weight})
     if not extra:
@@ -94,10 +95,8 @@ def _declaration(files: Files, config: dict[str, Any]) -> dict[str, Any]:
     in_config = _section(config, "quantization_config", CONFIG) or _section(
         _section(config, "text_config", CONFIG), "quantization_config", CONFIG
     )
-    try:
-        return in_config | _section(files.json(MODELOPT_CONFIG), "quantization", MODELOPT_CONFIG)
-    except MissingFileError:
-        return in_config
+    own_file = files.optional_json(MODELOPT_CONFIG)
+    return in_config | _section(own_file, "quantization", MODELOPT_CONFIG)
 
 
 def _stated_format(declared: dict[str, Any], projection: str) -> Any:

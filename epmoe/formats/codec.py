@@ -14,6 +14,13 @@ NAN_E4M3 = 0x7F
 NAN_E8M0 = 0xFF
 SMALLEST_SCALE = 2.0**-110  # keeps the reciprocal of every divisor finite
 NARROWING_GAIN = 0.125  # brings 6 times any E4M3 scale within E4M3's range
+PIECE = 2**23  # values that are converted at once: their temporaries take about 200 MiB
+
+
+def pieces(rows: int, columns: int) -> list[slice]:
+    """Runs of a matrix's rows, of about `PIECE` values, that cut through no tile of any format."""
+    step = max(1, PIECE // max(1, columns) // 128) * 128
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def tensor_scale(amax: Tensor, fmt: Format) -> Tensor:

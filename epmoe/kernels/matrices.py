@@ -52,12 +52,15 @@ class Matrices:
     def with_expert(self, expert: int, parts: list[Matrix]) -> "Matrices":
         """Pack one expert's parts, which are on this device and in this format."""
         fmt, columns = self.packing.format, self.words.shape[2] * step_columns(self.packing)
-        codes = self._joined([part.codes for part in parts], columns)
-        scales = [part.scales for part in parts if part.scales is not None]
-        joined = self._joined(scales, fmt.row_blocks(columns)) if scales else None
-        self.words[expert], packed = self.packing.pack(codes, joined)
-        if self.scales is not None and packed is not None:
-            self.scales[expert] = packed
+        for rows in codec.pieces(self.width, self.parts * columns):
+            cut = [part.rows(rows) for part in parts]
+            codes = self._joined([part.codes for part in cut], columns)
+            scales = [part.scales for part in cut if part.scales is not None]
+            joined = self._joined(scales, fmt.row_blocks(columns)) if scales else None
+            blocks = slice(rows.start * self.parts // SIDE, rows.stop * self.parts // SIDE)
+            self.words[expert, blocks], packed = self.packing.pack(codes, joined)
+            if self.scales is not None and packed is not None:
+                self.scales[expert, blocks] = packed
         factors = [part.factor for part in parts]
         if all(factor.dim() == 0 for factor in factors):
             self.alphas[expert] = torch.stack(factors)
@@ -79,7 +82,7 @@ class Matrices:
     def _joined(self, parts: list[Tensor], columns: int) -> Tensor:
         """Interleave the parts' rows, and pad with zeros to whole blocks and to `columns`."""
         rows = torch.stack([part.unflatten(0, (-1, RUN)) for part in parts], 1).flatten(0, 2)
-        missing = (0, columns - rows.shape[1], 0, self.words.shape[1] * SIDE - len(rows))
+        missing = (0, columns - rows.shape[1], 0, -len(rows) % SIDE)
         return pad(rows, missing) if any(missing) else rows
 
     def split(self, rows: Tensor) -> list[Tensor]:

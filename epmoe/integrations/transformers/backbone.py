@@ -1,60 +1,87 @@
 """The tensors of a checkpoint outside its MoE blocks, as floats that are read on demand."""
 
+import math
 import re
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from epmoe.checkpoints.config import Config
-from epmoe.checkpoints.files import Tensors
+from epmoe.checkpoints import Checkpoint
 from epmoe.checkpoints.names import LAYER, Layout
 from epmoe.checkpoints.projection import Projection
 from epmoe.checkpoints.quantized import read_weight
 from epmoe.checkpoints.recognition import recognize
-from epmoe.weights import converted
+from epmoe.checkpoints.shard import Shape
+from epmoe.formats import codec
+from epmoe.weights import converted, decoded
 
 _DATA = ("weight", "weight_packed")
 _WEIGHT_SCALE = re.compile(r"(weight_)?(global_)?scale(_2|_inv)?")
 _ACTIVATION_SCALE = re.compile(r"(input|[qkv])_(global_)?scale")  # unused: these stay unquantized
+_ONE_AT_A_TIME = threading.Lock()  # transformers reads in several threads, and each needs memory
 
 
 @dataclass(frozen=True)
 class Lazy:
-    """transformers reads this as it reads a safetensors slice: by indexing it."""
+    """transformers takes this for a safetensors slice, which it indexes and then moves.
 
-    tensors: Tensors
-    config: Config
+    Only the move reads, in pieces and straight to `device`: transformers itself would need
+    accelerate to load anywhere but into host memory.
+    """
+
+    checkpoint: Checkpoint
     name: str
     quantized: bool
+    device: torch.device
 
-    def __getitem__(self, index: Any) -> Tensor:
-        shape = self.tensors.shape(self.name)
-        if self.quantized:
-            return self._decoded(shape)[index]
-        read = self.tensors.read_floats if self.name.endswith(_DATA) else self.tensors.read
-        return read(self.name, shape)[index]
-
-    def _decoded(self, shape: tuple[int, ...]) -> Tensor:
+    @property
+    def shape(self) -> Shape:
+        tensors = self.checkpoint.tensors
+        shape = tensors.shape(self.name)
+        if not self.quantized:
+            return shape
         if len(shape) != 2:
             raise ValueError(f"{self.name} has scales but the shape {list(shape)}; pass a matrix")
-        name = self.name.rpartition(".")[0]
         # Integers hold pairs of 4-bit codes.
-        codes = 1 if self.tensors.read(self.name, shape, 0).is_floating_point() else 2
-        projection = Projection(self.tensors, name, shape[0], shape[1] * codes, (), None, False)
-        encoding = recognize(Layout(None, name, name), projection, self.config.content)
+        return shape[0], shape[1] * (1 if tensors.dtype(self.name).is_floating_point else 2)
+
+    def __getitem__(self, index: EllipsisType) -> Self:
+        assert index is ...
+        return self
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> Tensor:
+        with _ONE_AT_A_TIME:
+            return self._decoded(dtype) if self.quantized else self._copied(dtype)
+
+    def _copied(self, dtype: torch.dtype | None) -> Tensor:
+        tensors, name, shape = self.checkpoint.tensors, self.name, self.shape
+        read = tensors.read_floats if name.endswith(_DATA) else tensors.read
+        if not shape:
+            return read(name, shape).to(self.device, dtype)
+        values = torch.empty(shape, dtype=dtype or tensors.dtype(name), device=self.device)
+        for rows in codec.pieces(shape[0], math.prod(shape[1:])):
+            values[rows] = read(name, shape, rows)
+        return values
+
+    def _decoded(self, dtype: torch.dtype | None) -> Tensor:
+        name, (rows, columns) = self.name.rpartition(".")[0], self.shape
+        projection = Projection(self.checkpoint.tensors, name, rows, columns, (), None, False)
+        encoding = recognize(Layout(None, name, name), projection, self.checkpoint.config.content)
         assert encoding is not None  # it has scales
         fmt, weight = encoding.format, read_weight(encoding, projection)
-        matrix = converted(self.name, weight, fmt, fmt, torch.device("cpu"))
-        return matrix.products() * matrix.factor
+        return decoded(converted(self.name, weight, fmt, fmt, self.device), dtype or torch.float32)
 
 
 def backbone(
-    tensors: Tensors, config: Config, moe_layers: Collection[int], depth: int
+    checkpoint: Checkpoint, moe_layers: Collection[int], depth: int, device: torch.device
 ) -> dict[str, Lazy]:
     """By name. Layers from `depth` on are a draft model's, and are left out too."""
+    tensors, config = checkpoint.tensors, checkpoint.config
     namings = config.model.namings
     shared = [name for naming in namings if naming.shared for name in naming.shared.projections]
     in_block = (*(naming.block for naming in namings), *shared)
@@ -72,10 +99,10 @@ def backbone(
     found = {}
     for name, (owner, leaf) in names.items():
         if owner in quantized and leaf in _DATA:
-            found[f"{owner}.weight"] = Lazy(tensors, config, name, quantized=True)
+            found[f"{owner}.weight"] = Lazy(checkpoint, name, quantized=True, device=device)
         elif not (
             _ACTIVATION_SCALE.fullmatch(leaf)
             or (owner in quantized and _WEIGHT_SCALE.fullmatch(leaf))
         ):
-            found[name] = Lazy(tensors, config, name, quantized=False)
+            found[name] = Lazy(checkpoint, name, quantized=False, device=device)
     return found

@@ -13,15 +13,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from epmoe import ExpertGroup, MoE
-from epmoe.checkpoints.config import Config
-from epmoe.checkpoints.files import CONFIG, Files, MissingFileError, Tensors
+from epmoe.checkpoints import Checkpoint
+from epmoe.checkpoints.files import CONFIG, Files, MissingFileError
 from epmoe.checkpoints.models import WRAPPERS
 from epmoe.checkpoints.names import LAYER
 from epmoe.integrations.transformers.activations import recognize
 from epmoe.integrations.transformers.backbone import Lazy, backbone
 from epmoe.integrations.transformers.conversion import adapt_methods, block_names, is_block
 from epmoe.integrations.transformers.modules import WholeBlock
-from epmoe.loading import checked_target
+from epmoe.loading import checked_target, load_layer
 
 
 def load(
@@ -37,17 +37,17 @@ def load(
     held whole and unquantized, in `dtype`: by default the config's, or else bf16.
     """
     target = checked_target(family, group, device)
-    files = Files(model_id)
-    stated = Config(files)
+    checkpoint = Checkpoint(model_id)
+    files = checkpoint.files
     skeleton = _skeleton(files)
     layers = {_number(name): name for name in block_names(skeleton)}
     depth = skeleton.config.get_text_config().num_hidden_layers
-    tensors = backbone(Tensors(files), stated, layers, depth)
+    tensors = backbone(checkpoint, layers, depth, target)
     model = _without_blocks(skeleton, tensors, dtype or skeleton.config.dtype, files).to(target)
     quiet = group is not None and group.rank > 0
     for layer, name in tqdm(layers.items(), desc="Loading MoE layers", disable=quiet or None):
         block = skeleton.get_submodule(name)
-        moe = MoE.from_pretrained(model_id, layer, family, group, target)
+        moe = MoE(**load_layer(checkpoint, layer, family, group, target), group=group)
         _check_activation(name, block, moe)
         model.set_submodule(name, WholeBlock(moe, block))
     with suppress(MissingFileError):
