@@ -89,7 +89,7 @@ def converted(
     if not stored.quantized:
         matrix = _quantized(name, weight.data.to(device), wanted)
     else:
-        matrix = _read(weight, stored, device)
+        matrix = as_stored(weight, stored, device)
         if wanted == BF16:  # exact, unless the block scales are float32
             products = decoded(matrix._replace(factor=matrix.factor.new_ones(())), torch.bfloat16)
             matrix = Matrix(BF16, products, None, matrix.factor)
@@ -146,7 +146,7 @@ def _for_each_row(scales: Tensor, fmt: Format, rows: int) -> Tensor:
     return scales.repeat_interleave(fmt.block_rows, 0)[:rows]
 
 
-def _read(weight: Weight, fmt: Format, device: torch.device) -> Matrix:
+def as_stored(weight: Weight, fmt: Format, device: torch.device) -> Matrix:
     assert weight.scale is not None and weight.global_scale is not None
     codes = codec.from_bytes(weight.data.to(device).view(torch.uint8), fmt)
     scales, factor = weight.scale.to(device), weight.global_scale.to(device).float()

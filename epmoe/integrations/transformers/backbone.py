@@ -18,7 +18,7 @@ from epmoe.checkpoints.quantized import read_weight
 from epmoe.checkpoints.recognition import recognize
 from epmoe.checkpoints.shard import Shape
 from epmoe.formats import codec
-from epmoe.weights import converted, decoded
+from epmoe.weights import as_stored, decoded
 
 _DATA = ("weight", "weight_packed")
 _WEIGHT_SCALE = re.compile(r"(weight_)?(global_)?scale(_2|_inv)?")
@@ -74,7 +74,7 @@ class Lazy:
         encoding = recognize(Layout(None, name, name), projection, self.checkpoint.config.content)
         assert encoding is not None  # it has scales
         fmt, weight = encoding.format, read_weight(encoding, projection)
-        return decoded(converted(self.name, weight, fmt, fmt, self.device), dtype or torch.float32)
+        return decoded(as_stored(weight, fmt, self.device), dtype or torch.float32)
 
 
 def backbone(
