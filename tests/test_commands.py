@@ -123,6 +123,7 @@ def test_a_wheel_holds_the_package_and_the_command(tmp_path):
     shutil.copytree(
         ROOT / "epmoe", tmp_path / "epmoe", ignore=shutil.ignore_patterns("__pycache__")
     )
+    shutil.copy(ROOT / "epmoe_vllm.py", tmp_path)
     files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
@@ -132,3 +133,4 @@ def test_a_wheel_holds_the_package_and_the_command(tmp_path):
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
         (scripts,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
         assert b"epmoe = epmoe.cli:main" in wheel.read(scripts)
+        assert b"[vllm.general_plugins]\nepmoe = epmoe_vllm:register" in wheel.read(scripts)
