@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 RANKS ?= 2
 ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format
+.PHONY: run test test-vllm lint format
 
 run: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" launch/one_node.sh $(RANKS) $(ARGS)
 
 test: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest tests/vllm_plugin $(ARGS)
 
 lint: $(VENV)/.test-installed
 	$(BIN)/ruff check .
@@ -33,4 +37,11 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.test-installed: $(VENV)/.installed
 	$(BIN)/pip show --quiet nvidia-nvshmem-cu13 || $(BIN)/pip install --quiet nvidia-nvshmem-cu13==3.4.5
 	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+# vLLM's MoE layers import on a CPU without most of what its wheel asks for.
+$(VLLM_VENV)/.installed: pyproject.toml tests/vllm_plugin/requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --requirement tests/vllm_plugin/requirements.txt --editable .
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps vllm==0.36.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 	touch $@
