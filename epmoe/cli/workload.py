@@ -11,6 +11,7 @@ from torch.nn.functional import linear, silu
 
 from epmoe import Experts, MoE
 from epmoe.cli.ranks import positive
+from epmoe.formats import FAMILIES
 
 Dense = tuple[Tensor, Tensor, Tensor]  # gate and up [E, I, H], down [E, H, I]
 Item = TypeVar("Item")
@@ -35,6 +36,21 @@ class Shape(NamedTuple):
 
 # Qwen3-30B-A3B, an eighth of DeepSeek-V3, and Mixtral-8x7B
 SHAPES = [Shape(2048, 768, 128, 8), Shape(7168, 2048, 32, 8), Shape(4096, 14336, 8, 2)]
+_SHAPES = {"cuda": SHAPES, "cpu": [Shape(512, 256, 16, 4)]}
+_TOKENS = {"cuda": [1, 8, 32, 128, 512, 2048, 8192], "cpu": [1, 8, 64, 512]}
+
+
+def add_arguments(parser: argparse.ArgumentParser, families: list[str]) -> None:
+    add = parser.add_argument
+    add("--families", nargs="+", choices=FAMILIES, default=families, help="default: %(default)s")
+    add("--shapes", nargs="+", type=Shape.parse, help="each H,I,E,K (default: by device)")
+    add("--tokens", nargs="+", type=positive, help="token counts (default: by device)")
+
+
+def cases(options: argparse.Namespace, device: torch.device) -> tuple[list[Shape], list[int]]:
+    """The shapes and the token counts."""
+    tokens = options.tokens or _TOKENS[device.type]
+    return options.shapes or _SHAPES[device.type], sorted(set(tokens))
 
 
 def dense_weights(shape: Shape, device: torch.device) -> Dense:
@@ -57,12 +73,17 @@ def expert_bytes(experts: Experts) -> int:
     return sum(part[0].nbytes for part in parts if part is not None)
 
 
+def spare_copies(bytes_read: int, device: torch.device) -> int:
+    """Of weights of which a call reads so much, for twice L2's size to be read between two uses."""
+    if device.type != "cuda":
+        return 0
+    return math.ceil(2 * torch.cuda.get_device_properties(device).L2_cache_size / bytes_read)
+
+
 def build(dense: Dense, family: str, top_k: int, main_loop: str | None = None) -> list[MoE]:
-    """On a GPU, enough equal layers that twice L2's size is read before any is used again."""
-    first, copies = Experts.from_dense(*dense, family), 0
-    if first.device.type == "cuda":
-        cache = torch.cuda.get_device_properties(first.device).L2_cache_size
-        copies = math.ceil(2 * cache / (top_k * expert_bytes(first)))
+    """Equal layers, enough that each finds its weights cold."""
+    first = Experts.from_dense(*dense, family)
+    copies = spare_copies(top_k * expert_bytes(first), first.device)
     each = [first, *(Experts.from_dense(*dense, family) for _ in range(copies))]
     return [MoE(experts, first.count, top_k, main_loop=main_loop) for experts in each]
 
