@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.rivals import deep_gemm, grouped_mm, humming, marlin, matmul_ogs, vllm_experts
-from benchmarks.rivals.weights import Fused, Quantizer, in_format, per_tensor_fp8
+from benchmarks.rivals.weights import Fused, Quantizer, as_in, per_tensor_fp8
 from epmoe.cli.measure import Layer
 from epmoe.cli.workload import Shape
-from epmoe.formats import FORMATS
+from epmoe.formats import FAMILIES
 
 # The largest relative error of a row, against the same weights with bf16 activations.
 _IN_BF16, _IN_FP8 = 0.02, 0.1
@@ -17,14 +17,14 @@ _IN_BF16, _IN_FP8 = 0.02, 0.1
 class Rival(NamedTuple):
     """It is compared with the families whose weights are in `weight_format`."""
 
-    weight_format: str
+    weight_format: str  # each is also the name of a family
     build: Callable[[Fused, Fused, Shape], Layer]  # from FC1's and FC2's weights
     tolerance: float = _IN_BF16
     own_quantizer: Quantizer | None = None
 
     @property
     def quantizer(self) -> Quantizer:
-        return self.own_quantizer or partial(in_format, FORMATS[self.weight_format])
+        return self.own_quantizer or partial(as_in, FAMILIES[self.weight_format])
 
 
 RIVALS = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epmoe import Weight, reference
 from epmoe.cli.workload import Dense
-from epmoe.formats import BF16, Format, Matrix, codec
+from epmoe.formats import BF16, Family, Matrix, codec
 from epmoe.formats.families import FP8
 from epmoe.weights import converted
 
@@ -30,9 +30,9 @@ class Fused(NamedTuple):
         return sum(part[0].nbytes for part in self if part is not None)
 
 
-def in_format(fmt: Format, values: Tensor) -> Matrix:
+def as_in(family: Family, values: Tensor) -> Matrix:
     """As epmoe quantizes a matrix."""
-    return converted("a matrix", Weight(values), BF16, fmt, values.device)
+    return converted("a matrix", Weight(values), BF16, family, values.device)
 
 
 def per_tensor_fp8(values: Tensor) -> Matrix:
