@@ -109,14 +109,14 @@ def converted(
 
 def decoded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     values = torch.empty_like(matrix.codes, dtype=dtype)
-    for rows in codec.pieces(*values.shape):
+    for rows in codec.pieces(values.shape, values.device):
         piece = matrix.rows(rows)
         values[rows] = piece.products() * piece.factor
     return values
 
 
 def _quantized(name: str, values: Tensor, fmt: Format) -> Matrix:
-    runs = codec.pieces(*values.shape)
+    runs = codec.pieces(values.shape, values.device)
     row_amax = _concatenated([values[rows].abs().amax(1, keepdim=True) for rows in runs]).float()
     amax, factor = row_amax.max(), row_amax.new_ones(())
     if not float(amax) < torch.inf:

@@ -240,6 +240,15 @@ def test_bad_power_of_two_scale_is_named(copied, name):
             load(folder)
 
 
+@pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-mxfp8", "deepseek"])
+def test_a_nan_code_is_named(copied, name):
+    folder = copied(name)
+    data = tensors_of(folder)[UP5 + ".weight"]
+    edit_tensors(folder, {UP5 + ".weight": spoiled(data, -math.nan)})
+    with refused(UP5 + ".weight holds nan"):
+        load(folder)
+
+
 def test_a_tile_of_zeros_may_have_the_scale_zero(written, copied):
     folder, want = copied("deepseek"), written("deepseek")[1][UP5].clone()
     data, scale = (tensors_of(folder)[UP5 + end] for end in (".weight", ".weight_scale_inv"))

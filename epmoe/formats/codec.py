@@ -1,6 +1,7 @@
 """Every quantized format in torch. Codes are a byte each here, and scales as they are stored."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,13 +15,16 @@ NAN_E4M3 = 0x7F
 NAN_E8M0 = 0xFF
 SMALLEST_SCALE = 2.0**-110  # keeps the reciprocal of every divisor finite
 NARROWING_GAIN = 0.125  # brings 6 times any E4M3 scale within E4M3's range
-PIECE = 2**23  # values that are converted at once: their temporaries take about 200 MiB
+# Values that are converted at once, with about 30 bytes of temporaries each. On a CPU, larger
+# temporaries than these would fragment the heap; on a GPU, smaller ones would wait for launches.
+PIECE = {"cpu": 2**21, "cuda": 2**23}
 
 
-def pieces(rows: int, columns: int) -> list[slice]:
-    """Runs of a matrix's rows, of about `PIECE` values, that cut through no tile of any format."""
-    step = max(1, PIECE // max(1, columns) // 128) * 128
-    return [slice(start, start + step) for start in range(0, rows, step)]
+def pieces(shape: Sequence[int], device: torch.device) -> list[slice]:
+    """Runs of rows, of about `PIECE` values, that cut through no tile of any format."""
+    size = PIECE.get(device.type, PIECE["cuda"])
+    step = max(1, size // max(1, math.prod(shape[1:])) // 128) * 128
+    return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
 def tensor_scale(amax: Tensor, fmt: Format) -> Tensor:

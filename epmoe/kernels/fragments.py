@@ -63,10 +63,11 @@ class Fragments:
         by_thread = stored.reshape(blocks, 4, 2, 8, steps, -1).permute(0, 4, 1, 3, 5, 2)
 
         split = codes.reshape(blocks, 4, 2, 8, steps, 4, 2, 4, 2)
-        registers = split.permute(0, 4, *self._order()).reshape(blocks, steps, -1, *self._slots())
-        table, starts = _placed_codes(self.format.bits, codes.device)
-        halves = table[registers + starts].sum(-2, dtype=torch.int16)
-        words = halves.flatten(2).contiguous().view(torch.int32)
+        slots = 16 // self.format.bits  # the codes in half a word
+        ordered = split.permute(0, 4, *self._order()).movedim(-1, -1 - slots // 2)
+        in_a_row = codec.to_bytes(ordered.reshape(blocks, steps, -1), self.format)
+        halves = _placed(self.format.bits, codes.device)[in_a_row.view(torch.int16).int()]
+        words = halves.view(torch.int32)
         return words, by_thread.flatten(2).contiguous().view(torch.int16)
 
     def unpack(self, words: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -98,20 +99,14 @@ class Fragments:
         codes is a vector of its own."""
         return (1, 3, 7, 5, 6, 2, 8) if self.format.bits == 4 else (6, 1, 3, 7, 5, 2, 8)
 
-    def _slots(self) -> tuple[int, int]:
-        return 16 // self.format.bits, 2
-
 
 @cache
-def _placed_codes(bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each code's bits at each place in half a word, and where each place's entries start."""
-    table = [
-        sum((code >> bit & 1) << to for bit, to in enumerate(place))
-        for place in _CODE_BITS[bits]
-        for code in range(2**bits)
-    ]
-    starts = torch.arange(0, len(table), 2**bits, dtype=torch.int32, device=device)
-    return torch.tensor(table, device=device).to(torch.int16), starts[:, None]
+def _placed(bits: int, device: torch.device) -> Tensor:
+    """For any 16 bits of codes that lie in a row, the half word that holds them."""
+    index = torch.arange(2**16, device="cpu")
+    places = [to for place in _CODE_BITS[bits] for to in place]
+    moved = torch.stack([(index >> bit & 1) << to for bit, to in enumerate(places)])
+    return moved.sum(0).to(device, torch.int16)
 
 
 @triton.jit

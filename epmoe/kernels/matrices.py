@@ -52,7 +52,7 @@ class Matrices:
     def with_expert(self, expert: int, parts: list[Matrix]) -> "Matrices":
         """Pack one expert's parts, which are on this device and in this format."""
         fmt, columns = self.packing.format, self.words.shape[2] * step_columns(self.packing)
-        for rows in codec.pieces(self.width, self.parts * columns):
+        for rows in codec.pieces((self.width, self.parts, columns), self.words.device):
             cut = [part.rows(rows) for part in parts]
             codes = self._joined([part.codes for part in cut], columns)
             scales = [part.scales for part in cut if part.scales is not None]

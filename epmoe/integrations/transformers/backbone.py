@@ -1,6 +1,5 @@
 """The tensors of a checkpoint outside its MoE blocks, as floats that are read on demand."""
 
-import math
 import re
 import threading
 from collections.abc import Collection
@@ -61,10 +60,10 @@ class Lazy:
     def _copied(self, dtype: torch.dtype | None) -> Tensor:
         tensors, name, shape = self.checkpoint.tensors, self.name, self.shape
         read = tensors.read_floats if name.endswith(_DATA) else tensors.read
-        if not shape:
+        if not shape or 0 in shape:
             return read(name, shape).to(self.device, dtype)
         values = torch.empty(shape, dtype=dtype or tensors.dtype(name), device=self.device)
-        for rows in codec.pieces(shape[0], math.prod(shape[1:])):
+        for rows in codec.pieces(shape, self.device):
             values[rows] = read(name, shape, rows)
         return values
 
