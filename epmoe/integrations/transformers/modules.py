@@ -24,21 +24,35 @@ class RoutedExperts(StandIn):
 
 
 class FusedForward:
-    """For the `forward` of a block whose layer can route as `gate` does, in far fewer launches."""
+    """For the `forward` of a block whose layer can route as `gate` does, in far fewer launches.
+
+    A hook may change what the router or the experts get or give, so with one the block runs as is.
+    """
 
     def __init__(self, block: Any, gate: Any) -> None:
         self._block, self._gate, self._moe = block, gate, block.experts.moe
         self._experts, self._router = block.experts, self._moe.router
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        for module in (self._gate, self._experts):
-            if module._forward_hooks or module._forward_pre_hooks:  # as for output_router_logits
+        gate, experts = self._gate, self._experts
+        if experts._forward_hooks or experts._forward_pre_hooks or gate._forward_pre_hooks:
+            return type(self._block).forward(self._block, hidden_states)
+        if gate._forward_hooks:
+            if not all(map(_only_records, gate._forward_hooks.values())):
                 return type(self._block).forward(self._block, hidden_states)
+            gate(hidden_states.flatten(0, -2))
         if not torch.compiler.is_compiling():
-            weight = self._gate._parameters["weight"]
+            weight = gate._parameters["weight"]
             if weight.data_ptr() != self._router._buffers["weight"].data_ptr():  # cast or replaced
                 self._router.weight = weight.detach().contiguous()
+            if torch.is_grad_enabled() and weight.requires_grad:  # so that backward is refused
+                hidden_states = hidden_states.detach().requires_grad_()
         return self._moe(hidden_states)
+
+
+def _only_records(hook: object) -> bool:
+    """transformers adds such hooks for `output_router_logits` and the like, and leaves them."""
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
 
 
 class Llama4Block(StandIn):

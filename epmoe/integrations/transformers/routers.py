@@ -14,7 +14,8 @@ _TOKENS = 16
 def plain_router(block: Any, top_k: int) -> tuple[nn.Module, Router] | None:
     """The block's router module, and a `Router` on its weight with which `MoE` is the block."""
     others = {name: module for name, module in block.named_children() if name != "experts"}
-    if len(others) != 1 or "forward" in vars(block):
+    # A forward that was set on a module is bound to it, so the probe's copies would not use it.
+    if len(others) != 1 or any("forward" in vars(each) for each in (block, *others.values())):
         return None
     ((name, gate),) = others.items()
     held = [key for key in block.state_dict() if not key.startswith("experts.")]
