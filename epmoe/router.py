@@ -174,13 +174,25 @@ class Router(torch.nn.Module):
         if is_compiling():  # the logits were never computed
             weights, ids = logits.new_zeros(shape), logits.new_zeros(shape, dtype=torch.int32)
         else:
-            weights, ids = function(
+            result: Any = function(
                 hidden_states=x, gating_output=logits, topk=top_k, renormalize=self.renormalize
             )
+            parts = result if isinstance(result, tuple | list) else [result]
+            if len(parts) != 2 or not all(isinstance(part, torch.Tensor) for part in parts):
+                kinds = ", ".join(type(part).__name__ for part in parts)
+                raise TypeError(
+                    f"custom_routing_function returned ({kinds}); return tensors (weights, ids)"
+                )
+            weights, ids = parts
         if weights.shape != shape or ids.shape != shape or ids.is_floating_point():
             raise ValueError(
                 f"custom_routing_function returned {weights.dtype} {list(weights.shape)} and "
                 f"{ids.dtype} {list(ids.shape)}; return weights, then integer ids, of {list(shape)}"
+            )
+        if weights.device != logits.device or ids.device != logits.device:
+            raise ValueError(
+                f"custom_routing_function returned tensors on {weights.device} and {ids.device}; "
+                f"return them on {logits.device}"
             )
         if ids.dtype != torch.int32:  # an id out of range must not wrap into range
             ids = ids.long().clamp(-(2**31), 2**31 - 1).int()

@@ -306,6 +306,22 @@ def test_custom_function():
         router.select(z, 2, x)
 
 
+@pytest.mark.parametrize(
+    ("result", "error", "message"),
+    [
+        (None, TypeError, r"\(NoneType\)"),
+        (torch.ones(2, 1, 1), TypeError, r"\(Tensor\)"),
+        (([[1.0]], [[0]]), TypeError, r"\(list, list\)"),
+        ((torch.ones(1, 1),) * 3, TypeError, r"\(Tensor, Tensor, Tensor\)"),
+        ((torch.ones(1, 1), torch.ones(1, 1, device="meta").int()), ValueError, "tensors on cpu"),
+    ],
+)
+def test_what_a_custom_function_returns_is_checked(result, error, message):
+    router = Router(custom_routing_function=lambda **_: result)
+    with pytest.raises(error, match=f"custom_routing_function returned {message}"):
+        router.select(torch.ones(1, 4), 1)
+
+
 def test_casting_keeps_the_selection_bias_exact():
     router = Router(torch.nn.Parameter(randn(E, H)), **biased()).to(BF16)
     assert router.weight.dtype == BF16 and not router.weight.requires_grad
