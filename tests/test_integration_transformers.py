@@ -3,6 +3,7 @@
 import argparse
 import gc
 import io
+import shutil
 import weakref
 from contextlib import redirect_stdout
 from functools import partial
@@ -286,6 +287,16 @@ def test_activations_are_recognized(kind, options, activation):
     assert_close(tiny_models.moe_output(model, x), want)
 
 
+def test_a_loaded_model_has_no_router_logits_whatever_its_config_says(tmp_path):
+    tiny_models.save("mixtral", tmp_path, output_router_logits=True)
+    model = load(tmp_path, device="cpu")
+    assert_close(logits(model), logits(tiny_models.build("mixtral")))
+    with pytest.raises(ValueError, match="convert it"):
+        model(prompt(), output_router_logits=True)
+    with pytest.raises(ValueError, match=r"dtype is torch\.float64"):
+        load(tmp_path, dtype=torch.float64)
+
+
 def _clamped_in_secret(fused):
     gate, up = fused.chunk(2, -1)
     return torch.nn.functional.silu(gate) * up.clamp(max=500)
@@ -353,9 +364,24 @@ def test_the_command_uses_the_chat_template(saved, capfd):
     assert continuation("3 5 9 11 4") != continuation("5 9 11")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_command_reads_json_as_editors_save_it(saved, tmp_path, capfd, encoding):
+    folder = shutil.copytree(saved / "granitemoe", tmp_path / "model")
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert command(folder, "--prompt=5 9 11") == 0
+    assert capfd.readouterr().out == f"{continuation('3 5 9 11 4')}\n"
+
+
 def test_the_commands_errors_take_one_line(tmp_path, capfd):
     save_tokenizer(tmp_path)
     assert command(tmp_path, "--raw", "--prompt=") == 2
     assert capfd.readouterr().err.startswith("epmoe: error: the prompt '' has no tokens")
     assert command(tmp_path, "--prompt=5") == 2
     assert capfd.readouterr().err.startswith(f"epmoe: error: {tmp_path} has no file config.json")
+    (tmp_path / "chat_template.jinja").write_text("{{ (")
+    assert command(tmp_path, "--prompt=5") == 2
+    assert capfd.readouterr().err.endswith("; pass --raw\n")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert command(tmp_path, "--prompt=5") == 2
+    assert f"cannot use the tokenizer of {tmp_path}" in capfd.readouterr().err

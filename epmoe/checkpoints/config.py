@@ -49,6 +49,11 @@ class Config:
         self.num_experts = self._integer("num_experts")
         self.top_k = self._integer("num_experts_per_tok", most=self.num_experts)
 
+    def check_depth(self, stored: int) -> None:
+        """Raises if it states more layers than the checkpoint has."""
+        if self._get("num_hidden_layers") is not None:
+            self._integer("num_hidden_layers", most=stored)
+
     def shared_width(self) -> int:
         """The width of all shared experts side by side; 0 without any."""
         key = self.model.shared_key

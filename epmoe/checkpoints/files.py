@@ -29,10 +29,10 @@ class Files:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
         folder = Path(os.path.expanduser(model))
-        self._folder = folder if folder.is_dir() else None
+        self.folder = folder if folder.is_dir() else None
         self._commit: str | None = None
         self._optional: dict[str, dict[str, Any]] = {}
-        if self._folder is None:
+        if self.folder is None:
             if not isinstance(model, str) or folder.exists():
                 raise ValueError(f"{self.name} is not a folder; pass the one that holds {CONFIG}")
             # The cache names a snapshot after its commit. Staying on that commit keeps a push
@@ -40,10 +40,10 @@ class Files:
             self._commit = self.path(CONFIG).parent.name
 
     def path(self, file: str) -> Path:
-        if self._folder is not None:
-            if not os.path.isfile(self._folder / file):
+        if self.folder is not None:
+            if not os.path.isfile(self.folder / file):
                 raise MissingFileError(f"{self.name} has no file {file}; download it again")
-            return self._folder / file
+            return self.folder / file
         try:
             return Path(hf_hub_download(self.name, file, revision=self._commit))
         except (EntryNotFoundError, HFValidationError, OSError) as error:

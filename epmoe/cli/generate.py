@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epmoe import ExpertGroup
+from epmoe.checkpoints.files import Files
 from epmoe.cli.ranks import positive
 from epmoe.comm.choice import TRANSPORTS
 from epmoe.comm.ranks import Ranks
@@ -54,19 +55,21 @@ def run(options: argparse.Namespace, device: torch.device) -> int:
 def _tokenize(options: argparse.Namespace, rank: int) -> tuple[Any, list[Tensor]]:
     import transformers
 
+    from epmoe.integrations.transformers import configs
+
     if rank:
         transformers.logging.disable_progress_bar()
-    try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            options.model, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load a tokenizer from {options.model}: {error}") from error
+    tokenizer = configs.tokenizer(Files(options.model))
     prompts = []
     for prompt in options.prompt:
         if tokenizer.chat_template and not options.raw:
             chat = [{"role": "user", "content": prompt}]
-            encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+            try:
+                encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+            except Exception as error:  # a template may raise anything
+                raise ValueError(
+                    f"the chat template of {options.model} fails ({error}); pass --raw"
+                ) from error
         else:
             encoded = tokenizer(prompt)
         if not encoded["input_ids"]:

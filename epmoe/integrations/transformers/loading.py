@@ -1,22 +1,22 @@
 """Builds a whole model from a checkpoint: epmoe reads the MoE blocks, and transformers the rest."""
 
+import math
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub.utils import tqdm
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from epmoe import ExpertGroup, MoE
 from epmoe.checkpoints import Checkpoint
-from epmoe.checkpoints.files import CONFIG, Files, MissingFileError
-from epmoe.checkpoints.models import WRAPPERS
+from epmoe.checkpoints.files import CONFIG, Files
 from epmoe.checkpoints.names import LAYER
+from epmoe.formats import FLOAT_DTYPES
+from epmoe.integrations.transformers import configs
 from epmoe.integrations.transformers.activations import recognize
 from epmoe.integrations.transformers.backbone import Lazy, backbone
 from epmoe.integrations.transformers.conversion import adapt_methods, block_names, is_block
@@ -37,12 +37,15 @@ def load(
     held whole and unquantized, in `dtype`: by default the config's, or else bf16.
     """
     target = checked_target(family, group, device)
+    if isinstance(dtype, torch.dtype) and dtype not in FLOAT_DTYPES:
+        raise ValueError(f"dtype is {dtype}; pass {' or '.join(map(str, FLOAT_DTYPES))}")
     checkpoint = Checkpoint(model_id)
     files = checkpoint.files
-    skeleton = _skeleton(files)
+    skeleton, generation = configs.skeleton(checkpoint), configs.generation_config(files)
     layers = {_number(name): name for name in block_names(skeleton)}
     depth = skeleton.config.get_text_config().num_hidden_layers
     tensors = backbone(checkpoint, layers, depth, target)
+    _check_size(skeleton, layers.values(), tensors, files)
     model = _without_blocks(skeleton, tensors, dtype or skeleton.config.dtype, files).to(target)
     quiet = group is not None and group.rank > 0
     for layer, name in tqdm(layers.items(), desc="Loading MoE layers", disable=quiet or None):
@@ -50,26 +53,18 @@ def load(
         moe = MoE(**load_layer(checkpoint, layer, family, group, target), group=group)
         _check_activation(name, block, moe)
         model.set_submodule(name, WholeBlock(moe, block))
-    with suppress(MissingFileError):
-        folder = files.path(GENERATION_CONFIG_NAME).parent
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    model.generation_config = generation or model.generation_config
+    model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     model.name_or_path = model.config.name_or_path = files.name
     adapt_methods(model, group)
     return model.eval().requires_grad_(False)
 
 
-def _skeleton(files: Files) -> Any:
-    """The model without memory. It is always transformers' own code, never the checkpoint's."""
-    folder = files.path(CONFIG).parent
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)  # transformers gets floats
-    auto: Any = transformers.AutoModelForCausalLM
-    if config.model_type in WRAPPERS:
-        auto = transformers.AutoModelForImageTextToText
-    with torch.device("meta"):
-        dtype = config.dtype or torch.bfloat16
-        return auto.from_config(config, dtype=dtype, trust_remote_code=False)
+def _refuse_router_logits(_model: nn.Module, _arguments: object, options: dict[str, Any]) -> None:
+    if options.get("output_router_logits"):
+        raise ValueError(
+            "a loaded model has no output_router_logits; load it with transformers and convert it"
+        )
 
 
 def _number(block: str) -> int:
@@ -85,6 +80,21 @@ def _check_activation(name: str, block: Any, moe: MoE) -> None:
         raise ValueError(
             f"transformers gives {name} the activation {theirs}, but epmoe reads {ours} from "
             f"{CONFIG}; load the model and convert it"
+        )
+
+
+def _check_size(
+    skeleton: Any, blocks: Iterable[str], tensors: dict[str, Lazy], files: Files
+) -> None:
+    """transformers allocates a tensor that is missing or has another shape before it reports it."""
+    in_blocks = tuple(f"{name}." for name in blocks)
+    wanted = {k: v.shape for k, v in skeleton.state_dict().items() if not k.startswith(in_blocks)}
+    stored = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    if sum(map(math.prod, wanted.values())) > 2 * stored + 2**24:  # tied weights count twice
+        name = max(wanted, key=lambda name: math.prod(wanted[name]))
+        raise ValueError(
+            f"{CONFIG} implies far more than {files.name} holds, such as {name} of shape "
+            f"{list(wanted[name])}; check that the two belong together"
         )
 
 
