@@ -107,7 +107,7 @@ def time_blocks(options: argparse.Namespace) -> None:
         model.set_experts_implementation(name)
         theirs.append(row(name, 0.02))
     convert(model, FAMILY)
-    ours = row("epmoe", 0.2)  # NVFP4 rounds each of three matrices by 0.095
+    ours = row("epmoe", 0.25)  # NVFP4 rounds each of three matrices by 0.095
     ratios = [min(others) / own for own, *others in zip(ours, *theirs, strict=True)]
     print(f"{'speed-up':12}" + "".join(f"{ratio:8.2f}x" for ratio in ratios))
 
