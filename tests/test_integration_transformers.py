@@ -354,13 +354,24 @@ def test_experts_implementation(saved, kind, where):
     assert packed() is None
 
 
+def test_experts_implementation_compiles_whole_after_a_first_call():
+    register()
+    (model := tiny_models.build("mixtral")).set_experts_implementation("epmoe")
+    x = torch.randn(1, 4, tiny_models.HIDDEN)
+    for block in (moe_block(model, 0), moe_block(model, 1)):  # each keeps its own weights
+        want, compiled = block(x), torch.compile(block, fullgraph=True, backend="eager")
+        assert torch.equal(compiled(x), want)
+        block.experts.down_proj.neg_()
+        assert torch.equal(block(x), -want) and torch.equal(compiled(x), -want)
+
+
 def command(folder, *arguments):
     return cli.main(["generate", str(folder), "--device=cpu", "--max-new-tokens=4", *arguments])
 
 
 def test_the_command_uses_the_chat_template(saved, capfd):
     assert command(saved / "granitemoe", "--prompt=5 9 11") == 0
-    assert capfd.readouterr().out == f"{continuation('3 5 9 11 4')}\n"
+    assert capfd.readouterr() == (f"{continuation('3 5 9 11 4')}\n", "")
     assert continuation("3 5 9 11 4") != continuation("5 9 11")
 
 

@@ -1,6 +1,7 @@
 """`epmoe generate`"""
 
 import argparse
+import sys
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def _tokenize(options: argparse.Namespace, rank: int) -> tuple[Any, list[Tensor]
 
     from epmoe.integrations.transformers import configs
 
-    if rank:
+    if rank or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     tokenizer = configs.tokenizer(Files(options.model))
     prompts = []

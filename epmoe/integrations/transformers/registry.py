@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.integrations.moe import ExpertsInterface
@@ -72,6 +73,8 @@ class _ExpertParallel:
 
 def _packed(module: nn.Module, top_k: int, family: str, group: ExpertGroup | None) -> MoE:
     """Packs the weights at the first call, and again once they have moved or been overwritten."""
+    if torch.compiler.is_compiling() and module in _PACKED:
+        return _PACKED[module][1]
     # Sharded weights are new tensor objects in every call, so their memory identifies them.
     weights = [
         (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
