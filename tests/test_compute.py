@@ -72,7 +72,7 @@ def test_the_plan_sets_the_tiles_and_poison_fills_the_scratch(device, monkeypatc
     monkeypatch.setattr(layer, "_compute", lambda ib, f=layer._compute: seen.append(ib) or f(ib))
     batch.through(layer)
     (plan, _, middle), routes = seen[0].workspace, int((batch.ids >= 0).sum())
-    sizes = plan.tiles[1 : 1 + plan.tiles[0, 2], 2]
+    sizes = plan.tiles[2 : 2 + plan.tiles[0, 2], 2]
     assert sizes.max() == 32 and sizes.sum() == routes < len(middle.data)
     assert middle.data[routes:].isnan().all() and (plan.sources[routes:] == -1).all()
 

@@ -28,9 +28,11 @@ _MAX_PROGRAMS = 64
 
 
 class Plan(NamedTuple):
-    """`tiles` opens with (0, places, tiles, 0); then each has (expert, first place, places, 0)."""
+    """`tiles` opens with (0, places, tiles), and a row of zeros in which the GEMMs count off their
+    jobs. Then each tile has (expert, first place, places).
+    """
 
-    tiles: Tensor  # int32 [1 + most tiles, 4]
+    tiles: Tensor  # int32 [2 + most tiles, 4]
     sources: Tensor  # int32 [places]: the row that a place reads
     targets: Tensor  # int64 [places]: where its result goes, in elements from the returns
     counts: Tensor  # int32 [2, programs, bins]: each program's histogram, and its cursors
@@ -38,7 +40,7 @@ class Plan(NamedTuple):
     @classmethod
     def allocate(cls, routes: int, experts: int, empty: Allocator) -> "Plan":
         return cls(
-            empty((1 + routes // GRANULE + experts, 4), torch.int32),
+            empty((2 + routes // GRANULE + experts, 4), torch.int32),
             empty((routes,), torch.int32),
             empty((routes,), torch.int64),
             empty((2, count_programs(routes), _bins(experts)), torch.int32),
@@ -127,7 +129,7 @@ def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, widest:
     """
     expert = tl.arange(0, counts.shape[0])
     number = tl.cdiv(counts, widest)
-    records = tiles + 4 * (1 + tl.cumsum(number, 0) - number)
+    records = tiles + 4 * (2 + tl.cumsum(number, 0) - number)
     granules = tl.cdiv(counts, _GRANULE)
     each, extra = granules // tl.maximum(number, 1), granules % tl.maximum(number, 1)
     for j in range(tl.program_id(0), tl.max(number), tl.num_programs(0)):
@@ -137,9 +139,9 @@ def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, widest:
         tl.store(records + 4 * j + 1, starts + first, j < number)
         tl.store(records + 4 * j + 2, size, j < number)
     if tl.program_id(0) == 0:
-        tl.store(tiles, 0)
-        tl.store(tiles + 1, tl.sum(counts))
-        tl.store(tiles + 2, tl.sum(number))
+        cell = tl.arange(0, 8)
+        places = tl.where(cell == 1, tl.sum(counts), 0)
+        tl.store(tiles + cell, tl.where(cell == 2, tl.sum(number), places))
 
 
 @triton.jit(do_not_specialize=["ids", "padding", "experts", "rows", "stride", "widest"])
@@ -160,6 +162,7 @@ def _place_kernel(
     BINS: tl.constexpr,
     ALONE: tl.constexpr,
 ) -> None:
+    """All is latency here, so the grid's second row writes the tiles while its first places."""
     ptx.follow_previous_kernel()
     program, programs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     before = tl.zeros((BINS,), tl.int32)
@@ -174,11 +177,14 @@ def _place_kernel(
             counts += tl.sum(theirs, 0)
             before += tl.sum(tl.where(other < program, theirs, 0), 0)
     starts = tl.cumsum(counts, 0) - counts
+    if tl.program_id(1) == 1:
+        _write_tiles(plan.tiles, counts, starts, widest)
+        if load is not None:  # lanes may count at the same time
+            wanted = (counts > 0) & (program == 0)
+            tl.atomic_add(load + expert, counts.to(tl.int64), wanted, "relaxed")
+        return
     cursors = plan.counts + (programs + program) * BINS
     tl.store(cursors + expert, starts + before)
-    _write_tiles(plan.tiles, counts, starts, widest)
-    if load is not None:  # lanes may count at the same time
-        tl.atomic_add(load + expert, counts.to(tl.int64), (counts > 0) & (program == 0), "relaxed")
     tl.debug_barrier()  # every thread's cursors are stored before any thread advances one
 
     start, end = _share(segments, rows, TOP_K, BLOCK)
@@ -218,9 +224,9 @@ def fill(inbox: "Inbox", widest: int) -> None:
     programs, every = min(count_programs(expected), most), is_compiling()
     surely_few = segments is None and rows * top_k <= _FEW
     if surely_few:
-        few((1,), *arguments)
+        few((1, 2), *arguments)
     if every or (programs == 1 and not surely_few):
-        alone((1,), *arguments)
+        alone((1, 2), *arguments)
     if every or programs > 1:
         count((programs,), *routes, segments, rows, plan.counts)
-        place((programs,), *arguments)
+        place((programs, 2), *arguments)

@@ -125,7 +125,7 @@ def locate(
         size = tl.minimum(count - first, BAND)
         within = job - first * panels
         tile, panel = first + within % size, within // size
-    record = tiles + 4 * (tile + 1)
+    record = tiles + 4 * (tile + 2)
     return tl.load(record), tl.load(record + 1), tl.load(record + 2), panel
 
 

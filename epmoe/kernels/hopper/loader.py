@@ -12,9 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from epmoe.kernels import problem as shared
 from epmoe.kernels import ptx
 from epmoe.kernels.hopper.ring import (
+    ONE_EACH,
     Maps,
     Ring,
     advanced,
+    announce,
     cursor_at,
     pieces,
     row_layout,
@@ -37,7 +39,7 @@ def prefetch(tiles: gl.tensor, problem: shared.Problem, size: gl.tensor, T: Tili
     panels, count = gl.cdiv(blocks, BLOCKS), shared.count_tiles(tiles)
     if gl.program_id(0) < count * panels:
         expert, _, _, panel = shared.locate(tiles, count, panels, gl.program_id(0), T.band)
-        thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        thread = gl.arange(0, 128, ONE_EACH)
         block, step = panel * BLOCKS + thread % BLOCKS, thread // BLOCKS
         wanted = ((block < blocks) & (step < steps) & (thread * (4 * WORDS) < size)).to(gl.int32)
         at = (expert * blocks + block).to(gl.int64) * steps + step
@@ -67,7 +69,6 @@ def _start_weights(
 @gluon.jit
 def _find_scales(problem: shared.Problem, job: gl.tuple, T: Tiling) -> gl.tuple:
     """Where the float32 scales of a job's first step lie: the multipliers', and the tokens'."""
-    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     block, last, steps, first, size = job
     run, token = gl.arange(0, 2 * T.multipliers, ONE_EACH), gl.arange(0, T.widths[-1], ONE_EACH)
     blocks = gl.minimum(block + run // 2 * T.blocks, last).to(gl.int64)
@@ -150,14 +151,17 @@ def load(tiles: gl.tensor, problem: shared.Problem, maps: Maps, ring: Ring, T: T
     BLOCKS: gl.constexpr = T.multipliers * T.blocks
     blocks, steps = shared.blocks_and_steps(problem)
     panels, count = gl.cdiv(blocks, BLOCKS), shared.count_tiles(tiles)
-    turn = 0
-    for index in range(gl.program_id(0), count * panels, gl.num_programs(0)):
+    turn, index = 0, gl.program_id(0)
+    while index < count * panels:
         expert, first, size, panel = shared.locate(tiles, count, panels, index, T.band)
         job = (expert * blocks + panel * BLOCKS, expert * blocks + blocks - 1, steps, first, size)
         for boxes in gl.static_range(1, T.widths[-1] // T.box + 1):
             if gl.cdiv(size, T.box) == boxes:
                 _load_job(problem, maps, ring, cursor_at(turn, T), job, boxes * T.box, T)
         turn += gl.cdiv(steps, T.steps)
+        # Tiles differ in width and SMs in speed, so later jobs go to whoever is free first.
+        index = gl.num_programs(0) + gl.atomic_add(tiles + 4 + T.early, 1, sem="relaxed")
+        announce(ring, cursor_at(turn, T), index, index < count * panels)
     if T.early:  # there may have been no job
         ptx.follow_previous_kernel()
     async_copy.commit_group()

@@ -6,7 +6,16 @@ from triton.experimental.gluon import language as gl
 from epmoe.kernels import problem as shared
 from epmoe.kernels import ptx
 from epmoe.kernels.hopper import decoding, direct
-from epmoe.kernels.hopper.ring import Ring, cursor_at, halves, mma_layout, pieces, row_layout
+from epmoe.kernels.hopper.ring import (
+    ONE_EACH,
+    Ring,
+    announced,
+    cursor_at,
+    halves,
+    mma_layout,
+    pieces,
+    row_layout,
+)
 from epmoe.kernels.hopper.tilings import Tiling
 
 
@@ -71,7 +80,6 @@ def _run_job(
     INDEX: gl.constexpr,
 ) -> None:
     CHUNKS: gl.constexpr = pieces(WIDTH, T.chunk)
-    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     TOKENS: gl.constexpr = gl.SliceLayout(1, row_layout(problem.outputs))
     expert, first, size, panel = job
     # What the epilogue reads is asked for now, in few registers, and arrives behind the main loop.
@@ -118,9 +126,11 @@ def multiply(
     blocks, steps = shared.blocks_and_steps(problem)
     panels, count = gl.cdiv(blocks, T.multipliers * T.blocks), shared.count_tiles(tiles)
     turn, turns = 0, gl.cdiv(steps, T.steps)
-    for index in range(gl.program_id(0), count * panels, gl.num_programs(0)):
+    index = gl.program_id(0)
+    while index < count * panels:
         job = shared.locate(tiles, count, panels, index, T.band)
         for i in gl.static_range(len(T.widths)):
             if (job[2] <= T.widths[i]) & (job[2] > (T.widths[i - 1] if i > 0 else 0)):
                 _run_job(problem, ring, job, cursor_at(turn, T), turns, T.widths[i], T, INDEX)
         turn += turns
+        index = announced(ring, cursor_at(turn, T))

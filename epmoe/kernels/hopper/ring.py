@@ -14,6 +14,9 @@ _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _Memory = gl.shared_memory_descriptor
 _reinterpret = getattr(_Memory, "reinterpret", None) or _Memory._reinterpret
 
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_ARRIVALS = gl.constexpr(129)  # the loader's threads and the copy engine
+
 
 class Maps(NamedTuple):
     """The weights, for the copy engine, which fills what lies outside a tensor with zeros."""
@@ -28,6 +31,7 @@ class Ring(NamedTuple):
     scales: Any  # [stages] boxes of `Maps.scales`, or float32 [stages * steps, 2 * multipliers]
     token_scales: Any  # float32 [stages * steps, widest], beside the second kind of `scales`
     outputs: Any  # [multipliers, tokens of a chunk, outputs of a block]
+    jobs: Any  # int32 [stages, 1]: the job that starts in a stage
     full: Any  # a stage's barrier, passed when all its copies have landed
     empty: Any  # a stage's barrier, passed when every multiplier has read it
 
@@ -86,11 +90,12 @@ def allocate(problem: Problem, maps: Maps, T: Tiling) -> Ring:
         scales,
         token_scales,
         gl.allocate_shared_memory(OUTPUT, [T.multipliers, CHUNK, problem.outputs], OUTPUTS),
+        gl.allocate_shared_memory(gl.int32, [T.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(T.stages):
-        mbarrier.init(ring.full.index(stage), count=129)  # the loader's threads and the copy engine
+        mbarrier.init(ring.full.index(stage), count=_ARRIVALS)
         mbarrier.init(ring.empty.index(stage), count=T.multipliers)
     return ring
 
@@ -128,6 +133,23 @@ def halves(total: gl.tensor) -> gl.tuple:
 def release(ring: Ring, stage: gl.tensor) -> None:
     _barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.empty.index(stage))
+
+
+@gluon.jit
+def announce(ring: Ring, cursor: gl.tuple, job: gl.tensor, is_real: gl.tensor) -> None:
+    """The loader names the job that starts at `cursor`. If it is not real, no copies follow."""
+    stage, parity = cursor
+    mbarrier.wait(ring.empty.index(stage), parity ^ 1)
+    ring.jobs.index(stage).store(gl.full((1,), job, gl.int32, ONE_EACH))
+    _barrier()  # whichever thread arrives next has seen that store
+    mbarrier.arrive(ring.full.index(stage), count=_ARRIVALS, pred=~is_real)
+
+
+@gluon.jit
+def announced(ring: Ring, cursor: gl.tuple) -> gl.tensor:
+    stage, parity = cursor
+    mbarrier.wait(ring.full.index(stage), parity)
+    return gl.max(ring.jobs.index(stage).load(ONE_EACH), 0)
 
 
 @gluon.jit
