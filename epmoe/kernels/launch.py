@@ -1,5 +1,6 @@
 """Launching Triton kernels, and compiling them ahead of their first launch."""
 
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
+from triton.runtime.jit import JITCallable
 
 from epmoe.kernels import ptx
 from epmoe.kernels.replay import repeatable
@@ -46,6 +48,7 @@ class Kernel:
             if pending is None:
                 self._function[grid](*args, **self._constants)
             return
+        _hash_in_order()
         device = (args[0][0] if isinstance(args[0], tuple) else args[0]).get_device()
         if pending is not None:
             with torch.cuda.device(device):
@@ -77,6 +80,18 @@ class Kernel:
 
     def _options(self) -> dict[str, Any]:
         return {"launch_pdl": _dependent.get() and cuda_capability_geq(9), **self._constants}
+
+
+@cache
+def _hash_in_order() -> None:
+    """Triton's key for a function depends on which of its callees have one already.
+
+    Processes that use kernels in different orders would miss each other's entries in its cache.
+    """
+    for name in sorted(name for name in sys.modules if name.startswith("epmoe.")):
+        for value in list(vars(sys.modules[name]).values()):
+            if isinstance(value, JITCallable):
+                hash(value)
 
 
 def _traits(args: tuple[Any, ...]) -> list[Any]:

@@ -33,7 +33,7 @@ _CODE_ORDER = (0, 4, 5, 1, 3, 6, 7, 2, 8)  # here (part, element) follow
 
 @triton.jit
 def _four_bytes(scale: tl.tensor, MAGNITUDES: tl.constexpr) -> tl.tensor:
-    word = 0
+    word = tl.zeros(scale.shape, tl.uint32)
     for i in tl.static_range(4):
         word |= device_codec.e4m3_bits(scale.to(tl.float32) * (_GAIN * MAGNITUDES[i])) << 8 * i
     return word.to(tl.int32)

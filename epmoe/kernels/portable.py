@@ -43,8 +43,7 @@ def _multiply(
         scales = problem.scales + at * problem.scale_count + tl.arange(0, problem.scale_count)
         words = tl.reshape(words, (problem.vectors, 32, 4, 4))
         weights = problem.decode(words, for_each_part(tl.load(scales)))
-        if problem.operand.bits == 8:
-            weights = ptx.word_bytes(weights)
+        weights = ptx.unpacked(weights, problem.operand.bits)
     if problem.x_scales is None:
         return ptx.dot(weights, tl.trans(x), total)
     else:  # a step is one block of scales

@@ -26,7 +26,8 @@ def repeatable(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...])
     function, options = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
     if not isbuiltin(function):
         around = getclosurevars(function).nonlocals
-        function, expanded = around["launcher"], []
+        function = around["launcher"]
+        expanded: list[Any] = []
         maps = dict(
             zip(sorted(around["tensordesc_indices"]), around["tensordesc_meta"], strict=True)
         )

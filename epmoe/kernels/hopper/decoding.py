@@ -75,30 +75,36 @@ def accumulate(
     mbarrier.wait(ring.full.index(stage), parity)
     weights = problem.decode(*_read_unit(problem, ring, stage, 0, T, INDEX))
     packed = _read_unit(problem, ring, stage, 1, T, INDEX)
+    finished = -1  # a stage that is yet to be released
     for left in range(gl.maximum(turns, 1), 0, -1):
         following, parity = advanced((stage, parity), T)
         for unit in gl.static_range(UNITS):
+            values = ptx.unpacked(weights, BITS)
+            if BITS == 8:
+                values = values.to(gl.float8e4nv, bitcast=True)
             for i in gl.static_range(N):
-                a = (
-                    weights
-                    if BITS == 16
-                    else ptx.word_bytes(weights).to(gl.float8e4nv, bitcast=True)
-                )
-                a = gl.convert_layout(a, _operand_layout(PIECES[i][1], BITS), True)
+                a = gl.convert_layout(values, _operand_layout(PIECES[i][1], BITS), True)
                 step = stage * T.steps + unit // T.blocks
                 b = token_rows(ring, step, PIECES[i][0], PIECES[i][1], BITS)
                 total = hopper.warpgroup_mma(a, b.permute((1, 0)), totals[0], is_async=True)
                 totals = totals[1:] + (total,)  # they take turns at the front
+            # Left alone, ptxas issues most of a unit only after the work that is to overlap it.
+            ptx.keep_order()
+            if unit == 0:
+                release(ring, finished, finished >= 0)
             # After the last stage this reads whatever is there, and nothing multiplies it.
             if unit + 2 == UNITS:
                 mbarrier.wait(ring.full.index(following), parity, left > 1)
             source = stage if unit + 2 < UNITS else following
             later = _read_unit(problem, ring, source, (unit + 2) % UNITS, T, INDEX)
-            if unit > 0:  # the unit before has ended, so its registers can take the next
-                hopper.warpgroup_mma_wait(N, deps=(packed[0],))
+            # The unit before has ended, so its registers can take the next.
+            packed = hopper.warpgroup_mma_wait(N, deps=packed)
+            ptx.keep_order()
             weights, packed = problem.decode(*packed), later
+        weights = hopper.warpgroup_mma_wait(N, deps=(weights,))
+        ptx.keep_order()
         # With a `wgmma` in flight across the loop's edge, ptxas would wait after every one.
         totals = hopper.warpgroup_mma_wait(0, deps=totals + (weights,))[:-1]
-        release(ring, stage)
-        stage = following
+        finished, stage = stage, following
+    release(ring, finished)
     return totals

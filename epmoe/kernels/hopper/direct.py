@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from epmoe.kernels import problem as shared
+from epmoe.kernels import ptx
 from epmoe.kernels.hopper.ring import (
     Ring,
     advanced,
@@ -93,12 +94,11 @@ def accumulate_scaled(
             b = weights.index(step * T.multipliers + INDEX).permute((1, 0))
             pending = hopper.warpgroup_mma(a, b, zeros, use_acc=False, is_async=True)
             of_tokens = ring.token_scales.index(step).slice(PIECES[unit % N][0], 64).load(TOKENS)
-            even = of_tokens * _scale(ring, step, 2 * INDEX, TOKENS)
-            odd = (
-                even
-                if problem.outputs == 64
-                else of_tokens * _scale(ring, step, 2 * INDEX + 1, TOKENS)
-            )
+            even = _scale(ring, step, 2 * INDEX, TOKENS)
+            odd = even if problem.outputs == 64 else _scale(ring, step, 2 * INDEX + 1, TOKENS)
+            # Shared memory is slow beside the tensor cores, and no `wgmma` is to wait for it.
+            ptx.keep_order()
+            even, odd = of_tokens * even, of_tokens * odd
             partial = hopper.warpgroup_mma_wait(0, deps=(pending,))
             if unit == T.steps * N - 1:
                 release(ring, stage)

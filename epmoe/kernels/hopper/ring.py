@@ -130,9 +130,9 @@ def halves(total: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: Ring, stage: gl.tensor) -> None:
+def release(ring: Ring, stage: gl.tensor, wanted: gl.tensor = True) -> None:
     _barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring.empty.index(stage))
+    mbarrier.arrive(ring.empty.index(stage), pred=wanted)
 
 
 @gluon.jit
