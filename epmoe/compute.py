@@ -7,8 +7,9 @@ import torch
 
 from epmoe.errors import check_integer, lookup
 from epmoe.formats import Family, Format, Rows, Staging
-from epmoe.kernels import cpu, plan
+from epmoe.kernels import plan
 from epmoe.kernels.blackwell import Blackwell
+from epmoe.kernels.cpu import plain
 from epmoe.kernels.hopper import Hopper
 from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.launch import is_compiling, processors, uses_triton
@@ -78,7 +79,7 @@ class Compute:
         if self.options.poison and not is_compiling():
             inbox.poison()
         if not uses_triton(inbox.returns):
-            self._run_in_torch(inbox)
+            plain.run_experts(self.family, self.fc1, self.fc2, inbox)
         elif not len(self.fc1.words):
             plan.fill(inbox, plan.GRANULE)  # `finalize` relies on a kernel before it
         elif is_compiling():
@@ -117,23 +118,3 @@ class Compute:
         fmt = fmt._replace(woven=operand.woven)
         convert(rows, converted, fmt, inbox.staging, live, Order.BESIDE)
         return converted
-
-    def _run_in_torch(self, inbox: Inbox) -> None:
-        top_k = inbox.routes.ids.shape[1]
-        x = _as_floats(inbox.rows, self.family.tokens, inbox.staging)
-        for expert, routes in cpu.group_by_expert(inbox.routes):
-            if inbox.load is not None:
-                inbox.load[expert] += len(routes)
-            middle = Rows(cpu.multiply(x.select(routes // top_k), self.fc1, expert))
-            if self.fc1.out_format is None:
-                middle = _as_floats(middle, self.family.intermediate, Staging())
-            inbox.returns[routes] = cpu.multiply(middle, self.fc2, expert)
-
-
-def _as_floats(rows: Rows, fmt: Format, staging: Staging) -> Rows:
-    """Rounded to `fmt`, for the torch back end."""
-    count, dtype = len(rows.data), torch.float32 if fmt.quantized else torch.bfloat16
-    data = rows.data.new_empty(count, rows.width(fmt), dtype=dtype)
-    floats = Rows(data, None, data.new_empty(count) if fmt.tensor_scaled else None)
-    convert(rows, floats, fmt, staging)
-    return floats

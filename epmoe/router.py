@@ -8,7 +8,8 @@ import torch
 
 from epmoe.errors import check_integer, check_number, check_tensor, check_type, lookup
 from epmoe.formats import FLOAT_DTYPES
-from epmoe.kernels import cpu_routing, routing
+from epmoe.kernels import routing
+from epmoe.kernels.cpu import routing as cpu_routing
 from epmoe.kernels.launch import is_compiling, uses_triton
 from epmoe.kernels.logits import project
 from epmoe.limits import MAX_EXPERTS, MAX_TOP_K

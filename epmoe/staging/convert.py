@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.formats import BF16, Format, Norm, Rows, Staging, codec
+from epmoe.formats import BF16, Format, Norm, Rows, Staging
 from epmoe.kernels import ptx
+from epmoe.kernels.cpu import plain
 from epmoe.kernels.launch import Kernel, processors, uses_triton
 from epmoe.kernels.routes import Segments, count_rows, find_row
 from epmoe.staging import row as one_row
@@ -96,7 +97,7 @@ def convert(
     a place for that.
     """
     if not uses_triton(sink.data):
-        return _convert_in_torch(source, sink, fmt, staging)
+        return plain.convert(source, sink, fmt, staging)
     segments, slots, expected = live
     programs, sms = len(source.data), processors(sink.data.device)
     if segments is not None:  # programs without a row cost their launch
@@ -113,29 +114,3 @@ def as_floats(tokens: Rows, fmt: Format, staging: Staging) -> Tensor:
     data = tokens.data.new_empty(len(tokens.data), tokens.width(fmt), dtype=torch.bfloat16)
     convert(tokens, Rows(data), fmt if tokens.packed else BF16, staging)
     return data
-
-
-def _convert_in_torch(source: Rows, sink: Rows, fmt: Format, staging: Staging) -> None:
-    (data, scales, row_scales), (scale, norm) = source, staging
-    if row_scales is None:
-        row_scales = data.new_full((len(data),), scale or 1, dtype=torch.float32)
-    if source.packed:
-        data = codec.from_bytes(data, fmt)
-    else:
-        data = data.float()
-        if norm is not None:
-            mean = data.square().sum(1, keepdim=True) * (1 / data.shape[1])
-            gains = norm.weight.float() + norm.center
-            data = data * (mean + norm.eps).sqrt().reciprocal() * gains
-        if fmt.tensor_scaled and scale is None:
-            row_scales = codec.tensor_scale(data.abs().amax(1), fmt)
-        if fmt.quantized:
-            data, scales = codec.encode(data, fmt, row_scales[:, None])
-    if sink.packed:
-        data = codec.to_bytes(data, fmt)
-    elif fmt.quantized:
-        data = codec.decode(data, scales, fmt)
-        data = data * row_scales[:, None] if sink.row_scales is None else data
-    for part, values in zip(sink, (data, scales, row_scales), strict=True):
-        if part is not None and values is not None:
-            part.copy_(values)

@@ -1,4 +1,4 @@
-"""The back end for CPU tensors, in torch. It rounds at the same points as the kernels."""
+"""FC1 and FC2 in torch, one expert at a time. Each call decodes the weights that it needs."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from epmoe.formats import Rows, codec
+from epmoe.formats import Family, Format, Rows, Staging, codec
+from epmoe.kernels.cpu.plain.rows import convert
+from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.routes import Routes
 
@@ -23,7 +25,28 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 }
 
 
-def group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
+def run_experts(family: Family, fc1: Matrices, fc2: Matrices, inbox: Inbox) -> None:
+    top_k = inbox.routes.ids.shape[1]
+    x = _as_floats(inbox.rows, family.tokens, inbox.staging)
+    for expert, routes in _group_by_expert(inbox.routes):
+        if inbox.load is not None:
+            inbox.load[expert] += len(routes)
+        middle = Rows(_multiply(x.select(routes // top_k), fc1, expert))
+        if fc1.out_format is None:
+            middle = _as_floats(middle, family.intermediate, Staging())
+        inbox.returns[routes] = _multiply(middle, fc2, expert)
+
+
+def _as_floats(rows: Rows, fmt: Format, staging: Staging) -> Rows:
+    """Rounded to `fmt`."""
+    count, dtype = len(rows.data), torch.float32 if fmt.quantized else torch.bfloat16
+    data = rows.data.new_empty(count, rows.width(fmt), dtype=dtype)
+    floats = Rows(data, None, data.new_empty(count) if fmt.tensor_scaled else None)
+    convert(rows, floats, fmt, staging)
+    return floats
+
+
+def _group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
     """Each expert that has routes, and their numbers, row * K + k."""
     slots, numbers = routes.slots().flatten().sort(stable=True)
     experts, counts = slots.unique_consecutive(return_counts=True)
@@ -33,7 +56,7 @@ def group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
 
 
 @torch.autocast("cpu", enabled=False)
-def multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
+def _multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
     """One expert's GEMM with its epilogue: floats [rows, depth] to bf16 [rows, width]."""
     parts, in_scale = [], 1 if matrices.in_scales is None else matrices.in_scales[expert]
     narrows = matrices.packing.operand.woven
