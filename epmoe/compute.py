@@ -7,14 +7,15 @@ import torch
 
 from epmoe.errors import check_integer, lookup
 from epmoe.formats import Family, Format, Rows, Staging
-from epmoe.kernels import plan
+from epmoe.kernels import cpu, plan
 from epmoe.kernels.blackwell import Blackwell
-from epmoe.kernels.cpu import plain
+from epmoe.kernels.cpu.packing import Lanes
 from epmoe.kernels.hopper import Hopper
 from epmoe.kernels.inbox import Inbox
-from epmoe.kernels.launch import is_compiling, processors, uses_triton
+from epmoe.kernels.launch import is_compiling, is_interpreting, processors, uses_triton
 from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share
 from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.packing import Packing
 from epmoe.kernels.portable import Portable
 from epmoe.kernels.problem import Problem
 from epmoe.options import Options
@@ -44,6 +45,13 @@ def find_main_loop(name: str | None, family: Family, device: torch.device) -> ty
     return loop
 
 
+def find_packing(name: str | None, family: Family, device: torch.device) -> Packing:
+    """The layout that the main loop `name` takes, or the CPU back end if that runs instead."""
+    loop = find_main_loop(name, family, device)
+    is_host = device.type == "cpu" and not is_interpreting()
+    return Lanes(family.weights) if is_host else loop.packing(family)
+
+
 class Gemms(NamedTuple):
     widest: int
     fc1: BoundGemm
@@ -59,8 +67,11 @@ class Compute:
         device = fc1.words.device
         self.family, self.options = family, options
         self.main_loop = main_loop = find_main_loop(options.main_loop, family, device)
-        packing = main_loop.packing(family)
+        packing = find_packing(options.main_loop, family, device)
         self.fc1, self.fc2 = fc1, fc2 = fc1.to(device, packing), fc2.to(device, packing)
+        self._is_host = isinstance(packing, Lanes)
+        if self._is_host:
+            return
         sms = processors(device)
         if device.type == "cuda":
             sms -= check_integer("reserved_sms", options.reserved_sms, 0, sms - 1)
@@ -78,8 +89,10 @@ class Compute:
     def __call__(self, inbox: Inbox) -> None:
         if self.options.poison and not is_compiling():
             inbox.poison()
-        if not uses_triton(inbox.returns):
-            plain.run_experts(self.family, self.fc1, self.fc2, inbox)
+        if self._is_host == uses_triton(inbox.returns):  # the interpreter has been switched since
+            Compute(self.family, self.fc1, self.fc2, self.options)(inbox)
+        elif self._is_host:
+            cpu.back_end().run_experts(self.family, self.fc1, self.fc2, inbox)
         elif not len(self.fc1.words):
             plan.fill(inbox, plan.GRANULE)  # `finalize` relies on a kernel before it
         elif is_compiling():

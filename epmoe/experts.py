@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from epmoe.checkpoints.validity import Names, check_finite, valid
-from epmoe.compute import Compute, find_main_loop
+from epmoe.compute import Compute, find_packing
 from epmoe.errors import check_number, check_tensor, check_type, check_width, lookup
 from epmoe.formats import (
     ACTIVATIONS,
@@ -138,7 +138,7 @@ class Experts:
         check_width("the expert width I", whole)
         intermediate = len(range(whole)[columns])
         limits = _limits(limit, function, count, device)
-        packing = find_main_loop(None, chosen, device).packing(chosen)
+        packing = find_packing(None, chosen, device)
         fc1 = Matrices.allocate(packing, (count, 1 + function.gated, intermediate, hidden), device)
         fc2 = Matrices.allocate(packing, (count, 1, hidden, intermediate), device)
         slots = itertools.count()  # enumerate would hold each expert while the next is read
@@ -193,7 +193,7 @@ class Experts:
 
     def to(self, device: torch.device | str) -> "Experts":
         target = resolve_device(device)
-        packing = find_main_loop(None, self.family, target).packing(self.family)
+        packing = find_packing(None, self.family, target)
         fc1, fc2 = self.fc1.to(target, packing), self.fc2.to(target, packing)
         return replace(self, fc1=fc1, fc2=fc2, moved=self.moved.to(target))
 

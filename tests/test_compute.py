@@ -47,7 +47,7 @@ def test_each_generation_gets_its_loop(monkeypatch, capability, family, loop):
 def test_weights_change_their_layout_with_their_device_and_keep_their_values(monkeypatch, family):
     experts, loop = Case(family).experts("cpu"), epmoe.compute.Blackwell
     with monkeypatch.context() as patch:
-        patch.setattr(epmoe.experts, "find_main_loop", lambda *_: loop)
+        patch.setattr(epmoe.experts, "find_packing", lambda _, f, __: loop.packing(f))
         moved = experts.to("cpu")
     assert moved.fc1.packing == loop.packing(experts.family) != experts.fc1.packing
     assert all(map(torch.equal, moved.dequantize(), experts.dequantize()))

@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.formats import Norm
-from epmoe.kernels import ptx
-from epmoe.kernels.cpu import plain
+from epmoe.kernels import cpu, ptx
 from epmoe.kernels.launch import Kernel, row_stride, uses_triton
 from epmoe.kernels.routes import INVALID, NOWHERE, Routes, load_slots
 
@@ -196,7 +195,7 @@ def finalize(terms: Terms, norm: Norm | None, out: Tensor, indexed: bool = False
     """
     rows, routes, weights = terms[:3]
     if not uses_triton(out):
-        return plain.finalize(*_on_cpu(terms, out.shape[1]), norm, out, indexed)
+        return cpu.back_end().finalize(*_on_cpu(terms, out.shape[1]), norm, out, indexed)
     tokens, hidden = out.shape
     # A norm needs the whole row in one program.
     block = _BLOCK if norm is None else max(_BLOCK, triton.next_power_of_2(hidden))
@@ -216,7 +215,7 @@ def hand_over(terms: Terms, out: Tensor, out_weights: Tensor, out_index: Tensor)
     results, hidden = (out, out_weights, out_index), out.shape[1] // out_index.shape[1]
     assert out_index.shape[1] == weights.shape[1] + (shared is not None)
     if not uses_triton(out):
-        return plain.hand_over(*_on_cpu(terms, hidden), *results)
+        return cpu.plain.hand_over(*_on_cpu(terms, hidden), *results)
     kernel = _handing_over(weights.shape[1], rows.shape[1] // hidden)
     kernel((count_programs(len(out), hidden),), rows, *routes, *terms[2:], *results, hidden)
 

@@ -182,9 +182,13 @@ def host_word(device: torch.device) -> torch.Tensor:
     return torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
+def is_interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
 def uses_triton(tensor: torch.Tensor) -> bool:
-    """CPU tensors take the torch back end, unless Triton's interpreter is switched on."""
-    return not tensor.is_cpu or bool(triton.knobs.runtime.interpret)
+    """CPU tensors take the CPU back end, unless Triton's interpreter is switched on."""
+    return not tensor.is_cpu or is_interpreting()
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

@@ -134,7 +134,6 @@ class Matrices:
             packed = Matrices.allocate(packing, shape, device)
             for expert in range(0 if self.words.is_meta else len(self.words)):
                 packed = packed.with_expert(expert, [m.to(device) for m in self.unpack(expert)])
-            assert packed.scales is not None
-            tensors |= {"words": packed.words, "scales": packed.scales}
+            tensors |= {n: each for n, each in packed.tensors.items() if n in ("words", "scales")}
         moved = {name: value.to(device) for name, value in tensors.items()}
         return replace(self, packing=packing, **moved)  # type: ignore[arg-type]

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.formats import BF16, Format, Norm, Rows, Staging
-from epmoe.kernels import ptx
-from epmoe.kernels.cpu import plain
+from epmoe.kernels import cpu, ptx
 from epmoe.kernels.launch import Kernel, processors, uses_triton
 from epmoe.kernels.routes import Segments, count_rows, find_row
 from epmoe.staging import row as one_row
@@ -97,7 +96,7 @@ def convert(
     a place for that.
     """
     if not uses_triton(sink.data):
-        return plain.convert(source, sink, fmt, staging)
+        return cpu.back_end().convert(source, sink, fmt, staging)
     segments, slots, expected = live
     programs, sms = len(source.data), processors(sink.data.device)
     if segments is not None:  # programs without a row cost their launch
