@@ -49,7 +49,7 @@ def find_packing(name: str | None, family: Family, device: torch.device) -> Pack
     """The layout that the main loop `name` takes, or the CPU back end if that runs instead."""
     loop = find_main_loop(name, family, device)
     is_host = device.type == "cpu" and not is_interpreting()
-    return Lanes(family.weights) if is_host else loop.packing(family)
+    return Lanes(family.weights, family.narrows) if is_host else loop.packing(family)
 
 
 class Gemms(NamedTuple):

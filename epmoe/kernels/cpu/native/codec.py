@@ -41,11 +41,11 @@ def is_finite(values: Value) -> Value:
     return abs(values) < math.inf
 
 
-def round_to_code(values: Value, bits: int) -> Value:
-    """To the nearest E2M1 or E4M3, ties to even, for values in its range."""
+def round_to_code(values: Value, bits: int, unit: float = 1.0) -> Value:
+    """To the nearest E2M1 or E4M3 times `unit`, a power of two. Ties go to even; nothing clips."""
     mantissa, lowest = _GRIDS[bits]
     # The sum's last bit is worth one step of the grid, and subtracting again is exact.
-    exponent = (values.view("i32") & _EXPONENT).at_least(127 + lowest << 23)
+    exponent = (values.view("i32") & _EXPONENT).at_least(float_bits(unit * 2.0**lowest))
     large = (exponent + (23 - mantissa << 23 | 1 << 22)).view("float")
     return values + large - large
 
@@ -102,15 +102,14 @@ def store_codes(row: Pointer, column: Value, values: Value, fmt: Format) -> None
     (row + (column >> 1)).store((pairs | pairs >> 28).to("i8"))
 
 
-def load_scales(at: Pointer, fmt: Format, lanes: int = 1, finite: bool = False) -> Value:
-    stored = at.load(lanes)
+def load_scale(at: Pointer, fmt: Format) -> Value:
     if fmt.scale == "float32":
-        return stored
-    stored = stored.to("i32")
+        return at.load()
+    stored = at.load().to("i32")
     if fmt.scale == "e4m3":
-        return from_e4m3(stored) if finite else from_e4m3_or_nan(stored)
-    scales = (stored << 23).at_least(1 << 22).view("float")
-    return scales if finite else scales.where(stored.differs(codec.NAN_E8M0), math.nan)
+        return from_e4m3_or_nan(stored)
+    scale = (stored << 23).at_least(float_bits(2.0**-127)).view("float")
+    return scale.where(stored.differs(codec.NAN_E8M0), math.nan)
 
 
 def store_scale(at: Pointer, scale: Value, fmt: Format) -> None:
@@ -172,5 +171,5 @@ def decode(
 ) -> Iterator[tuple[Value, Value, Value]]:
     """The same loop over a row of bytes."""
     for column in row.code.range(0, width, LANES):
-        own = row.code.real(1) if scales is None else load_scales(scales + column // fmt.block, fmt)
+        own = row.code.real(1) if scales is None else load_scale(scales + column // fmt.block, fmt)
         yield column, load_codes(row, column, fmt), own

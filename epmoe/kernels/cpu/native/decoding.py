@@ -4,12 +4,15 @@ That product is exact in bf16. So where the CPU multiplies pairs of bf16, it is 
 at a time. Elsewhere it is a product of float32.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
 
 from epmoe.formats import Format
+from epmoe.formats.codec import NARROWING_GAIN
 from epmoe.kernels.cpu.native import codec
 from epmoe.kernels.cpu.native.ir import LANES, Code, Value
+from epmoe.kernels.cpu.packing import SMALLEST_SCALE_BITS, Lanes
 
 # From a vector of words and the number of a pair of columns in them, to those two columns: one
 # vector of pairs, or two of float32. All are typed as int32.
@@ -20,31 +23,76 @@ _ONE, _HALF_MORE, _SIGN = 0x3F80, 0x0040, 0x8000
 _ABOVE_SCALES = 0x4800
 
 
-def decoder(code: Code, fmt: Format, scales: Value | None) -> Decoder:
-    """`scales` are the float32 block scales of the vector's rows."""
+def decoders(code: Code, packing: Lanes, scales: list[Any]) -> Iterator[list[Decoder]]:
+    """One for each vector, from the bytes of its rows' block scales, or None.
+
+    Where the choice depends on their values, each comes in a branch of its own.
+    """
+    fmt = packing.format
     if not code.machine.pairs:
-        return partial(_floats, fmt, scales)
+        yield [_float_decoder(packing, each) for each in scales]
+    elif not fmt.quantized:
+        yield [lambda words, _: [words]] * len(scales)
+    elif fmt.bits == 8:
+        less = (s if s is None else _ONE - _scale_bits(_twice(s), fmt) for s in scales)
+        yield [partial(_e4m3_pairs, each) for each in less]
+    elif not packing.narrows:
+        yield [_e2m1_decoder(packing, each) for each in scales]
+    else:  # rounding commutes with powers of two, except where the result is subnormal
+        smallest = reduce(lambda a, b: a.intrinsic("umin", b), scales).to("i16")
+        is_normal = (_scale_bits(smallest, fmt) >= _bf16(2 * 2.0**-6 / NARROWING_GAIN)).reduce(
+            "and"
+        )
+        with code.when(is_normal):
+            yield [_e2m1_decoder(packing, each) for each in scales]
+        with code.when(is_normal.equals(0)):
+            yield [partial(_paired, _float_decoder(packing, each)) for each in scales]
+
+
+def _scale_bits(stored: Value, fmt: Format) -> Value:
+    """Those of bf16. Half of a scale has no negative exponent either."""
+    return stored.at_least(1) << 7 if fmt.scale == "e8m0" else (stored << 4) + SMALLEST_SCALE_BITS
+
+
+def _twice(stored: Value) -> Value:
+    """Bytes, each in both int16s of its lane."""
+    # Every 16 bytes of the result are chosen from a copy of all, which takes one instruction.
+    copies = stored.shuffle([*range(LANES)] * 4)
+    order = stored.code.constant([0x80 if at % 2 else at // 4 for at in range(4 * LANES)], "i8")
+    return stored.code.intrinsic("x86.avx512.pshuf.b.512", copies, copies, order).view("i16")
+
+
+def _float_decoder(packing: Lanes, stored: Value | None) -> Decoder:
+    fmt = packing.format
+    scales = None if stored is None else (_scale_bits(stored.to("i32"), fmt) << 16).view("float")
+
+    def column(codes: Value) -> Value:
+        values = codec.from_e2m1(codes) if fmt.bits == 4 else codec.from_e4m3(codes)
+        values = values if scales is None else values * scales
+        if packing.narrows:
+            values = codec.round_to_code(values, 8, 1 / NARROWING_GAIN)
+        return values.view("i32")
+
     if not fmt.quantized:
-        return lambda words, _: [words]
-    if fmt.bits == 8:
-        return partial(_e4m3_pairs, None if scales is None else _ONE - _twice(scales))
-    assert scales is not None
-    scales = scales.at_least(2.0**-126)  # so that half of it has no negative exponent
-    further = None if fmt.scale == "e8m0" else _twice(1.5 * scales) - (_HALF_MORE + _ABOVE_SCALES)
-    return partial(_e2m1_pairs, _twice(scales) - _ABOVE_SCALES, further)
+        return lambda words, _: [words << 16, words & 0xFFFF0000]
+    return lambda words, pair: [column(words >> half + fmt.bits * pair) for half in (0, 16)]
 
 
-def _floats(fmt: Format, scales: Value | None, words: Value, pair: int) -> list[Value]:
-    if not fmt.quantized:
-        return [words << 16, words & 0xFFFF0000]
-    decode = codec.from_e2m1 if fmt.bits == 4 else codec.from_e4m3
-    columns = [decode(words >> half + fmt.bits * pair) for half in (0, 16)]
-    return [(each if scales is None else each * scales).view("i32") for each in columns]
+def _paired(floats: Decoder, words: Value, pair: int) -> list[Value]:
+    even, odd = floats(words, pair)
+    return [even >> 16 | odd]
 
 
-def _twice(values: Value) -> Value:
-    """Float32 that bf16 holds, in both halves of their lanes."""
-    return values.view("i16").shuffle([lane | 1 for lane in range(2 * LANES)])
+def _e2m1_decoder(packing: Lanes, stored: Value) -> Decoder:
+    scales, further = _scale_bits(twice := _twice(stored), packing.format) - _ABOVE_SCALES, None
+    if packing.format.scale == "e4m3":  # what 1.5 adds to the bits depends on the mantissa
+        before = [_bf16(1 + eighths / 8) for eighths in range(8)]
+        after = [_bf16(1.5 * (1 + eighths / 8)) for eighths in range(8)]
+        if packing.narrows:
+            after = [16 * round(bits / 16) for bits in after]
+        steps = [new - old - _HALF_MORE for old, new in zip(before, after, strict=True)]
+        further = scales + _look_up(steps, twice)
+    return partial(_e2m1_pairs, scales, further)
 
 
 def _bf16(value: float) -> int:

@@ -16,6 +16,7 @@ from epmoe.kernels.cpu.native.launch import Kernel, jobs, thread_number, threads
 from epmoe.kernels.cpu.native.plan import TILE, WIDEST, Plan
 from epmoe.kernels.cpu.native.products import CHUNK, products, token_dtype
 from epmoe.kernels.cpu.native.rows import Strided
+from epmoe.kernels.cpu.packing import Lanes
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.packing import RUN, SIDE
 
@@ -158,15 +159,15 @@ def _gemm(
 
 
 @cache
-def _main_loop(fmt: Format, _: cpu.InstructionSet) -> int:
+def _main_loop(packing: Lanes, _: cpu.InstructionSet) -> int:
     """It takes the longest to compile, so it is a function of its own, which epilogues share."""
 
     def like(dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device="cpu")
 
-    words, floats = like(torch.int32), like(torch.float32)
+    words, floats, fmt = like(torch.int32), like(torch.float32), packing.format
     block = words, like(fmt.scale_storage) if fmt.block else None
-    return products.address(fmt, block, (words, floats), 0, 0, floats)
+    return products.address(packing, block, (words, floats), 0, 0, floats)
 
 
 def gemm(matrices: Matrices, plan: Plan, x: Rows, out: Tensor, top_k: int | None) -> None:
@@ -181,6 +182,6 @@ def gemm(matrices: Matrices, plan: Plan, x: Rows, out: Tensor, top_k: int | None
     sides = (Strided.of(x), orders[0]), (Strided.of(Rows(out)), orders[1])
     work, main_loop = (
         (plan.tiles, plan.tile_count, threads),
-        _main_loop(matrices.packing.format, machine),
+        _main_loop(matrices.packing, machine),
     )
     _gemm(threads, weights, *sides, work, scratch, main_loop)

@@ -6,18 +6,18 @@ first-level cache. A decoded weight is exact, and a sum takes its columns in ord
 tile, so a token's bits do not depend on the others.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from epmoe.formats import Format
 from epmoe.kernels.cpu import InstructionSet
-from epmoe.kernels.cpu.native import codec
-from epmoe.kernels.cpu.native.decoding import decoder
+from epmoe.kernels.cpu.native.decoding import Decoder, decoders
 from epmoe.kernels.cpu.native.ir import LANES, Code, Pointer, Value, Variable
 from epmoe.kernels.cpu.native.launch import Kernel
+from epmoe.kernels.cpu.packing import Lanes
 from epmoe.kernels.packing import SIDE
 
 CHUNK = 128
@@ -44,22 +44,30 @@ def _columns_of_word(code: Code) -> int:
 
 
 def _stored(
-    words: Pointer, scales: Pointer | None, columns: Value, fmt: Format
+    words: Pointer, scales: Pointer | None, columns: Value, packing: Lanes
 ) -> Iterator[tuple[Value, list[Value]]]:
-    code, rows, each = words.code, _vectors(words.code), 32 // fmt.bits
+    code, fmt = words.code, packing.format
+    rows, each = _vectors(code), 32 // fmt.bits
     for start in code.range(0, columns, LANES):
         factors: list[Value | None] = [None] * len(rows)
         if scales is not None:
             own = scales + start // fmt.block * SIDE
-            factors[:] = [codec.load_scales(own + row, fmt, LANES, finite=True) for row in rows]
-        decoders = [decoder(code, fmt, factor) for factor in factors]
-        for column in code.range(start, start + LANES, each):
-            loaded = [(words + column * (SIDE // each) + row).load(LANES) for row in rows]
-            first = column // _columns_of_word(code)
-            for pair in range(each // 2):
-                decoded = [decode(w, pair) for decode, w in zip(decoders, loaded, strict=True)]
-                for at, vectors in enumerate(zip(*decoded, strict=True)):
-                    yield first + (2 * pair // _columns_of_word(code) + at), list(vectors)
+            factors[:] = [(own + row).load(LANES) for row in rows]
+        for chosen in decoders(code, packing, factors):
+            for column in code.range(start, start + LANES, each):
+                yield from _decoded(words + column * (SIDE // each), column, chosen, each // 2)
+
+
+def _decoded(
+    words: Pointer, column: Value, chosen: list[Decoder], pairs: int
+) -> Iterator[tuple[Value, list[Value]]]:
+    """The columns that one word of each row holds."""
+    loaded = [(words + row).load(LANES) for row in _vectors(words.code)]
+    first, numbers = column // _columns_of_word(words.code), itertools.count()
+    for pair in range(pairs):
+        decoded = [decode(each, pair) for decode, each in zip(chosen, loaded, strict=True)]
+        for vectors in zip(*decoded, strict=True):
+            yield first + next(numbers), list(vectors)
 
 
 def _buffered(buffer: Pointer, columns: Value) -> Iterator[tuple[Value, list[Value]]]:
@@ -126,7 +134,7 @@ class _Chunk:
 @Kernel
 def products(
     code: Code,
-    fmt: Format,
+    packing: Lanes,
     block: tuple[Pointer, Pointer | None],
     tile: tuple[Pointer, Pointer],
     count: Value,
@@ -138,7 +146,7 @@ def products(
     `block` is its words and scales. `tile` is the tokens [chunks, count, 128] in `token_dtype`,
     and their scales [chunks, count], which count only if the weights' are float32.
     """
-    (words, scales), rows = block, _vectors(code)
+    (words, scales), rows, fmt = block, _vectors(code), packing.format
     buffer = code.array(CHUNK // _columns_of_word(code) * rows.stop, torch.int32)
     # The next chunk is fetched evenly over all passes, so that memory and arithmetic overlap.
     passes = (count + (_TOKENS - 1)) // _TOKENS * (SIDE // rows.stop)
@@ -161,7 +169,7 @@ def products(
             elif factors is not None:
                 early = factors + row
             chunk = _Chunk(tokens, totals + row, late, fmt.bits, ahead, pace)
-            stored = partial(_stored, own + row, early, columns, fmt)
+            stored = partial(_stored, own + row, early, columns, packing)
             if code.machine.pairs and not fmt.quantized:
                 chunk.multiply_all(partial(_buffered, own, columns), count)
                 continue

@@ -31,10 +31,10 @@ def run_experts(family: Family, fc1: Matrices, fc2: Matrices, inbox: Inbox) -> N
     for expert, routes in _group_by_expert(inbox.routes):
         if inbox.load is not None:
             inbox.load[expert] += len(routes)
-        middle = Rows(_multiply(x.select(routes // top_k), fc1, expert))
+        middle = Rows(_multiply(x.select(routes // top_k), fc1, expert, family.narrows))
         if fc1.out_format is None:
             middle = _as_floats(middle, family.intermediate, Staging())
-        inbox.returns[routes] = _multiply(middle, fc2, expert)
+        inbox.returns[routes] = _multiply(middle, fc2, expert, family.narrows)
 
 
 def _as_floats(rows: Rows, fmt: Format, staging: Staging) -> Rows:
@@ -56,10 +56,9 @@ def _group_by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
 
 
 @torch.autocast("cpu", enabled=False)
-def _multiply(x: Rows, matrices: Matrices, expert: int) -> Tensor:
+def _multiply(x: Rows, matrices: Matrices, expert: int, narrows: bool) -> Tensor:
     """One expert's GEMM with its epilogue: floats [rows, depth] to bf16 [rows, width]."""
     parts, in_scale = [], 1 if matrices.in_scales is None else matrices.in_scales[expert]
-    narrows = matrices.packing.operand.woven
     for matrix in matrices.unpack(expert):
         total = x.data.float() @ (matrix.narrowed() if narrows else matrix.products()).T
         if x.row_scales is not None:
