@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import multiprocessing
 
-from epmoe.comm.ranks import CommonError
+from epmoe.cli.cores import share_cores
+from epmoe.comm.ranks import CommonError, Ranks
 from epmoe.errors import GroupError
 from epmoe.limits import MAX_RANKS
 
@@ -59,7 +60,6 @@ def launch(command: Command, options: argparse.Namespace) -> int:
 def _own_rank(
     rank: int, command: Command, options: argparse.Namespace, store: str, size: int
 ) -> None:
-    torch.set_num_threads(max(1, torch.get_num_threads() // size))
     sys.exit(_run_rank(command, options, store, (rank, size), (rank, size)))
 
 
@@ -80,6 +80,8 @@ def _run_rank(
             backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store, rank=in_world[0], world_size=in_world[1])
     try:
+        if in_world[1] > 1:
+            share_cores(Ranks(None), own_ranks=store != "env://")
         try:
             status = command(options, device)
         except CommonError as error:
