@@ -295,7 +295,7 @@ class MoE(Pipeline):
 
     @property
     def kernels(self) -> str:
-        """Which GEMM runs: "hopper", "blackwell", "portable" or "torch"."""
+        """Which GEMM runs: "hopper", "blackwell", "portable", or "torch" for the CPU back end."""
         return self._compute.main_loop.name if uses_triton(self.experts.fc1.words) else "torch"
 
     def extra_repr(self) -> str:

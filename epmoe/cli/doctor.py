@@ -14,6 +14,7 @@ from epmoe.comm.choice import Reach
 from epmoe.comm.ranks import Ranks
 from epmoe.compute import MAIN_LOOPS, find_main_loop
 from epmoe.formats import FAMILIES, Family
+from epmoe.kernels import cpu
 from epmoe.kernels.launch import uses_triton
 from epmoe.selfcheck import RUN_ON, platform
 
@@ -66,7 +67,7 @@ def kernels_for(family: Family, device: torch.device) -> dict[str, str]:
     if device.type != "cuda":
         if uses_triton(torch.empty(0, device=device)):
             return {"name": "portable", "reason": "TRITON_INTERPRET is set, which is very slow"}
-        return {"name": "torch", "reason": _why_the_cpu()}
+        return {"name": "torch", "reason": f"{_why_the_cpu()}; {cpu.describe()}"}
     major, minor = capability = torch.cuda.get_device_capability(device)
     name, reason = find_main_loop(None, family, device).name, f"compute capability {major}.{minor}"
     if name == "portable":

@@ -17,7 +17,7 @@ _engines: list[llvm.ExecutionEngine] = []  # they own the code, which is never u
 
 
 def load(code: Code) -> int:
-    text, features = str(code), code.machine.features
+    text, features = str(code), ",".join(f"+{name}" for name in code.machine.features)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
