@@ -123,7 +123,7 @@ def _rank_main(folder, rank, size, setup, function, arguments):
 def _quick_context():
     """Forks from a process that has imported torch already. CUDA does not survive that."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["epmoe", "pytest"])
+    context.set_forkserver_preload(["epmoe", "epmoe.kernels.cpu.native", "pytest"])
     # The server defines the kernels once for all tests, whatever this one has set.
     with patch.dict(os.environ, TRITON_INTERPRET=str(int(ptx.INTERPRETED.value))):
         forkserver.ensure_running()

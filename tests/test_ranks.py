@@ -17,6 +17,7 @@ import epmoe
 from epmoe.comm.barrier import EPOCHS
 from epmoe.comm.choice import HEAPS
 from epmoe.comm.heaps import Heap
+from epmoe.kernels import cpu
 from epmoe.staging import prepare_megamoe_nvfp4_inputs
 
 main_setups = pytest.mark.parametrize("setup", [CPU, *PEER])
@@ -25,7 +26,7 @@ peer_setups = pytest.mark.parametrize("setup", PEER)
 
 
 def assert_as_alone(setup, got, want, family):
-    if setup.kernels == "torch":  # the CPU's matrix library sums in an order that depends on T
+    if setup.kernels == "torch" and not cpu.supported():  # torch's order of sums depends on T
         assert_rows_close(got, want, family)
     else:
         assert same_bits(got, want)

@@ -1,0 +1,281 @@
+"""The CPU back end: each instruction set that this machine has, and plain torch."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import epmoe
+from epmoe import reference
+from epmoe.formats import (
+    ACTIVATIONS,
+    FAMILIES,
+    FLOAT_DTYPES,
+    FORMATS,
+    Matrix,
+    Norm,
+    Rows,
+    Staging,
+    codec,
+)
+from epmoe.kernels import cpu
+from epmoe.kernels.cpu import plain
+from epmoe.kernels.cpu.packing import Lanes
+from epmoe.kernels.matrices import Matrices
+from epmoe.kernels.routes import Routes
+from epmoe.kernels.workspace import allocator
+
+CPU = torch.device("cpu")
+HOST = Backend(CPU, None)
+SUPPORTED = cpu.supported()
+QUANTIZED = [name for name, fmt in FORMATS.items() if fmt.quantized]
+
+needs_kernels = pytest.mark.skipif(not SUPPORTED, reason=cpu.describe())
+
+
+@pytest.fixture(autouse=True)
+def _without_the_interpreter(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
+def _choose(monkeypatch, chosen):
+    if chosen is not None and chosen not in SUPPORTED:
+        pytest.skip(f"needs {chosen.name}")
+    monkeypatch.setattr(cpu, "supported", lambda: () if chosen is None else (chosen,))
+    assert (cpu.back_end() is plain) == (chosen is None)
+
+
+def _name(chosen):
+    return "plain" if chosen is None else chosen.name.replace(" ", "-")
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS, ids=_name)
+def native(request, monkeypatch):
+    _choose(monkeypatch, request.param)
+
+
+@pytest.fixture(params=[*cpu.INSTRUCTION_SETS, None], ids=_name)
+def either(request, monkeypatch):
+    _choose(monkeypatch, request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def with_rows(case, counts):
+    """One route for each token, and so many tokens for each expert, in a random order."""
+    batch = case.batch(sum(counts))
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    return batch._replace(ids=ids[order, None])
+
+
+EVERY_TILE = [1, 2, 3, 4, 5, 6, 0, 7, 8, 9, 17, 192, 193]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_family_at_every_tile(either, kind):
+    case = Case(kind, H=272, I=144, E=len(EVERY_TILE), K=1, biased=True)
+    batch = with_rows(case, EVERY_TILE)
+    batch.x[5, -1], batch.x[9, 0] = math.nan, -math.inf
+    y, finite = batch.through(case.layer(HOST)), batch.x.isfinite().all(1)
+    assert y[~finite].isnan().all()
+    case.verify(y[finite], batch.rows(finite))
+
+
+@settings(max_examples=8)
+@given(st.data())
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_shape(kind, data):
+    H, I = (16 * data.draw(st.integers(1, 20)) for _ in range(2))
+    E, K, tokens = (data.draw(st.integers(1, most)) for most in (7, 4, 40))
+    case = Case(kind, H, I, E, K, seed=data.draw(st.integers(0, 99)), biased=True)
+    batch = case.batch(tokens)
+    case.verify(batch.through(case.layer(HOST)), batch)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_threads(native, threads, kind):
+    case = Case(kind, H=272, I=144, E=3, biased=True)
+    layer, batch = case.layer(HOST), case.batch(400)
+    whole = batch.through(layer)
+    threads(3)
+    for rows in (slice(400), slice(1), slice(2, 5), slice(7, 20), slice(100, 250)):
+        assert same_bits(batch.rows(rows).through(layer), whole[rows]), rows
+
+
+def every_code_at_every_scale(fmt):
+    """256 columns, and a row for each scale, with a small one now and then beside it."""
+    codes = torch.arange(256).expand(128, 256) % 2**fmt.bits
+    codes = codes.where(codes & 0x7F != codec.NAN_E4M3, 0).byte()
+    if not fmt.block:
+        return Matrix(fmt, codes, None, torch.ones(()))
+    scales = torch.arange(128)[:, None].repeat(1, fmt.row_blocks(256))
+    scales[::3, 1] //= 2
+    stored = {"e4m3": (scales % 127).byte(), "e8m0": (scales.clamp(min=12)).byte()}
+    return Matrix(fmt, codes, stored.get(fmt.scale, 2.0 ** (scales - 64)), torch.ones(()))
+
+
+@pytest.mark.parametrize("family", ["nvfp4_a16", "nvfp4_a8", "mxfp4", "mxfp8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("rows", [1, 256])  # decoded in registers, and through the cache
+def test_every_code_is_decoded_exactly_at_every_scale(native, family, rows):
+    from epmoe.kernels.cpu.native.gemm import gemm
+    from epmoe.kernels.cpu.native.plan import make_plan
+
+    fmt, narrows = FAMILIES[family].weights, FAMILIES[family].narrows
+    matrix = every_code_at_every_scale(fmt)
+    matrices = Matrices.allocate(Lanes(fmt, narrows), (1, 1, 128, 256), CPU).with_expert(
+        0, [matrix]
+    )
+    plan = make_plan(Routes(torch.zeros(rows, 1, dtype=torch.int32), None, None, 1), 1, None)
+    x, out = torch.eye(256).bfloat16(), torch.full((256, 128), math.nan).bfloat16()
+    ones = torch.ones(rows, 2) if fmt.scale == "float32" else None
+    for tokens, results in zip(x.split(rows), out.split(rows), strict=True):
+        gemm(matrices, plan, Rows(tokens, ones), results, None)
+    assert torch.equal(out.T.float(), matrix.narrowed() if narrows else matrix.products())
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_the_layout_keeps_every_value_in_no_more_bytes_than_a_checkpoint(name):
+    fmt = FORMATS[name]
+    matrix = every_code_at_every_scale(fmt)
+    matrices = Matrices.allocate(Lanes(fmt), (1, 1, 128, 256), CPU).with_expert(0, [matrix])
+    assert torch.equal(matrices.unpack(0)[0].products(), matrix.products())
+    assert matrices.words.nbytes == 128 * fmt.row_bytes(256)
+    assert matrix.scales is None or matrices.scales.nbytes == matrix.scales.nbytes
+
+
+@pytest.mark.parametrize("name", sorted({each.name for each in ACTIVATIONS.values()}))
+def test_activations_are_as_exact_as_float32(native, name):
+    from epmoe.kernels.cpu.native.activations import ACTIVATIONS
+    from epmoe.kernels.cpu.native.launch import Kernel
+
+    @Kernel
+    def apply(code, g, u, out, size):
+        for at in code.range(0, size, 16):
+            (out + at).store(ACTIVATIONS[name]((g + at).load(16), (u + at).load(16), code.real(7)))
+
+    sizes = torch.cat([torch.logspace(-12, 12, 200), torch.linspace(0, 120, 1400)])
+    g, u = torch.cartesian_prod(torch.cat([sizes, -sizes]), torch.tensor([-90, -3, 1e-5, 6])).T
+    apply(1, g.contiguous(), u.contiguous(), got := torch.empty(len(g)), len(g))
+    want = reference.layer.activate(name, g.double(), u.double(), 7.0)
+    # Far to the left, a result is a tiny part of its inputs, and only that part's size matters.
+    assert ((got - want).abs() <= 3e-6 * want.abs() + 1e-7 * (g * u).abs() * (g < -1)).all()
+
+
+@pytest.mark.parametrize("activation", sorted(ACTIVATIONS))
+def test_every_activation_in_plain_torch(monkeypatch, activation):
+    _choose(monkeypatch, None)
+    limits = [0.5, 2, math.inf] if ACTIVATIONS[activation].takes_limit else None
+    case = Case("nvfp4_a16", E=3, activation=activation, limits=limits, biased=True)
+    batch = case.batch(20)
+    case.verify(batch.through(case.layer(HOST)), batch)
+
+
+def awkward_rows(seed, width):
+    """Of many sizes, with zero blocks, ties, values that clip, and two rows that are not finite."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(24, width, generator=generator)
+    x[:8] = (x[:8] * 16).round() / 8
+    x[:4, ::16] = torch.tensor([6, 448, 2688, 7.0])[:, None]
+    x[8:20] *= 10 ** (torch.rand(12, 1, generator=generator) * 60 - 30)
+    x[20] *= 10 ** (torch.rand(width, generator=generator) * 12 - 9)
+    x[21], x[9, :128], x[22, -1], x[23, 0] = 0, -0.0, math.nan, math.inf
+    return x
+
+
+@settings(max_examples=10)
+@given(seed=st.integers(0, 999), blocks=st.integers(1, 20), scale=st.sampled_from([None, 1.0, 0.3]))
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_rows_get_the_bytes_and_the_values_of_plain_torch(native, name, seed, blocks, scale):
+    fmt, x = FORMATS[name], awkward_rows(seed, 16 * blocks)
+    staging, results = Staging(scale if fmt.tensor_scaled else None), []
+    for back_end in (cpu.back_end(), plain):
+        packed = Rows.allocate(*x.shape, fmt, allocator(CPU))
+        back_end.convert(Rows(x), packed, fmt, staging)
+        back_end.convert(packed, Rows(values := torch.empty_like(x)), fmt, staging)
+        assert values[22:].isnan().any(1).all()
+        results.append([part[:22] for part in (*packed, values) if part is not None])
+    for got, want in zip(*results, strict=True):
+        assert got.tolist() == want.tolist()
+
+
+@needs_kernels
+@settings(max_examples=20)
+@given(st.integers(0, 999), st.sampled_from(FLOAT_DTYPES), st.booleans())
+def test_sums_are_those_of_plain_torch(seed, dtype, has_norm):
+    generator, (T, K, H) = torch.Generator().manual_seed(seed), (9, 1 + seed % 5, 48)
+    rows, shared = torch.randn(T * K + T, H, generator=generator).bfloat16().split([T * K, T])
+    ids = torch.randint(-1, 6, (T, K), generator=generator)
+    ids[4, -1], padding = 2**32 + 1, torch.arange(T) == 7
+    routes = Routes(ids, padding, torch.tensor([[2, -1, 0, 1, -1, 3]], dtype=torch.int32), 6)
+    rows[routes.slots().flatten() < 0] = shared[7] = math.nan
+    weights = torch.randn(T, K, generator=generator).to(dtype)
+    norm = Norm(torch.randn(H, generator=generator), 1e-5, 1.0) if has_norm else None
+    outs, bad_ids = torch.empty(2, T, H, dtype=dtype), torch.zeros(2, 1, dtype=torch.int64)
+    for back_end, out, bad_id in zip((cpu.back_end(), plain), outs, bad_ids, strict=True):
+        back_end.finalize(rows, routes, weights, shared, bad_id, norm, out, False)
+    assert bad_ids.tolist() == [[2**32 + 1]] * 2
+    assert outs[:, 4].isnan().all() and not outs[:, 7].any()
+    got, want = outs[:, torch.arange(T) != 4]
+    assert_rows_close(got, want, "bf16")
+    assert has_norm or torch.equal(got, want)
+
+
+def test_norms_shared_experts_and_bad_ids(either):
+    case, gain = Case("nvfp4_a16", biased=True), torch.linspace(0.5, 2, 144)
+    other, norm = replace(case, E=1, K=1, seed=1), epmoe.RMSNorm(gain, 1e-6)
+    layer = case.layer(HOST, shared=other.experts(CPU), input_norm=norm)
+    batch = case.batch(12)
+    batch.ids[3, 0] = case.E
+    y, valid = batch.through(layer), torch.arange(12) != 3
+    x = torch.nn.functional.rms_norm(batch.x.float(), [144], gain, 1e-6)
+    want = reference.moe(x, *batch[1:], case.dense)
+    want += reference.moe(x, torch.zeros(12, 1), torch.ones(12, 1), other.dense)
+    assert_rows_close(y[valid], want[valid], case.family)
+    assert y[3].isnan().all()
+    with pytest.raises(ValueError, match="the expert id 6"):
+        layer.check()
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("kind", ["nvfp4_a8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("built_with", "01")
+def test_the_interpreter_may_be_switched_after_a_layer_is_built(monkeypatch, kind, built_with):
+    monkeypatch.setenv("TRITON_INTERPRET", built_with)
+    old, new = (Case(kind, H=48, I=32, E=2, seed=seed) for seed in range(2))
+    layer, batch = old.layer(HOST), old.batch(3)
+    assert isinstance(layer.experts.fc1.packing, Lanes) == (built_with == "0")
+    monkeypatch.setenv("TRITON_INTERPRET", "1" if built_with == "0" else "0")
+    assert layer.kernels == ("portable" if built_with == "0" else "torch")
+    old.verify(batch.through(layer), batch)
+    layer.update_experts(new.experts(CPU))
+    new.verify(batch.through(layer), batch)
+
+
+@needs_kernels
+def test_threads_may_call_one_layer_at_once(threads):
+    threads(2)
+    case = Case("nvfp4", H=272, I=144, activation="situ")
+    layer, batches = case.layer(HOST), [case.batch(30 + seed, seed) for seed in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(Batch.through, batches, [layer] * 16))
+    for batch, y in zip(batches, results, strict=True):
+        assert same_bits(y, batch.through(layer))
+    case.verify(results[0], batches[0])
+
+
+def test_torch_compile_traces_the_functions_that_are_no_custom_ops():
+    rows, weights = torch.randn(4, 16), torch.rand(2, 2)
+    index = torch.tensor([[3, 0], [-1, 2]])
+    compiled = torch.compile(epmoe.finalize, backend="eager")
+    assert torch.equal(compiled(rows, weights, index), epmoe.finalize(rows, weights, index))
