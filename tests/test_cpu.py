@@ -274,8 +274,10 @@ def test_threads_may_call_one_layer_at_once(threads):
     case.verify(results[0], batches[0])
 
 
-def test_torch_compile_traces_the_functions_that_are_no_custom_ops():
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_torch_compile_traces_plain_torch_where_there_is_no_custom_op(monkeypatch):
     rows, weights = torch.randn(4, 16), torch.rand(2, 2)
     index = torch.tensor([[3, 0], [-1, 2]])
-    compiled = torch.compile(epmoe.finalize, backend="eager")
-    assert torch.equal(compiled(rows, weights, index), epmoe.finalize(rows, weights, index))
+    want = epmoe.finalize(rows, weights, index)
+    monkeypatch.setattr(cpu, "_native", None)
+    assert torch.equal(torch.compile(epmoe.finalize, backend="eager")(rows, weights, index), want)
