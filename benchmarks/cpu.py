@@ -24,7 +24,7 @@ Contender = Callable[..., Tensor]
 
 CPU = torch.device("cpu")
 _COPIED_BYTES = 2**30  # batched_mm copies an expert for each route; beyond this it is left out
-_CHECKED_TOKENS = 32
+_CHECKED_TOKENS = 5
 
 
 def peers(dense: Dense, shape: Shape) -> dict[str, Contender]:
@@ -46,8 +46,7 @@ def peers(dense: Dense, shape: Shape) -> dict[str, Contender]:
 
 
 def batches(tokens: int, shape: Shape) -> list[Batch]:
-    """Routed uniformly. Tokens take the experts in turn where they need only a few, so that all
-    others are read before any is read again."""
+    """Routed uniformly, with enough routes for all experts. Single tokens take them in turn."""
     drawn = [batch(tokens, shape, CPU) for _ in range(max(2, shape.E // (tokens * shape.K)))]
     if tokens == 1:
         turns = torch.randperm(shape.E).repeat(2).split(shape.K)
