@@ -89,10 +89,6 @@ class Matrix(NamedTuple):
             scales = scales[:, self.format.row_blocks(start) : self.format.row_blocks(stop)]
         return Matrix(self.format, self.codes[:, columns], scales, self.factor)
 
-    def to(self, device: torch.device) -> "Matrix":
-        scales = None if self.scales is None else self.scales.to(device)
-        return Matrix(self.format, self.codes.to(device), scales, self.factor.to(device))
-
 
 class Norm(NamedTuple):
     """An RMS norm with the gain `weight + center`, as a kernel's argument."""

@@ -132,8 +132,9 @@ class Matrices:
         if packing != self.packing:
             shape = (len(self.words), self.parts, self.width, self.depth)
             packed = Matrices.allocate(packing, shape, device)
-            for expert in range(0 if self.words.is_meta else len(self.words)):
-                packed = packed.with_expert(expert, [m.to(device) for m in self.unpack(expert)])
+            for expert in range(0 if packed.words.is_meta else len(self.words)):
+                arrived = self.select([expert]).to(device, self.packing)
+                packed = packed.with_expert(expert, arrived.unpack(0))
             tensors |= {n: each for n, each in packed.tensors.items() if n in ("words", "scales")}
         moved = {name: value.to(device) for name, value in tensors.items()}
         return replace(self, packing=packing, **moved)  # type: ignore[arg-type]
