@@ -121,7 +121,7 @@ def every_code_at_every_scale(fmt):
         return Matrix(fmt, codes, None, torch.ones(()))
     scales = torch.arange(128)[:, None].repeat(1, fmt.row_blocks(256))
     scales[::3, 1] //= 2
-    stored = {"e4m3": (scales % 127).byte(), "e8m0": (scales.clamp(min=12)).byte()}
+    stored = {"e4m3": scales.clamp(max=126).byte(), "e8m0": (scales.clamp(min=12)).byte()}
     return Matrix(fmt, codes, stored.get(fmt.scale, 2.0 ** (scales - 64)), torch.ones(()))
 
 

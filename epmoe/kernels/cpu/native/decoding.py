@@ -40,9 +40,8 @@ def decoders(code: Code, packing: Lanes, scales: list[Any]) -> Iterator[list[Dec
         yield [_e2m1_decoder(packing, each) for each in scales]
     else:  # rounding commutes with powers of two, except where the result is subnormal
         smallest = reduce(lambda a, b: a.intrinsic("umin", b), scales).to("i16")
-        is_normal = (_scale_bits(smallest, fmt) >= _bf16(2 * 2.0**-6 / NARROWING_GAIN)).reduce(
-            "and"
-        )
+        least = _bf16(2.0**-6 / NARROWING_GAIN / codec.E2M1[1])
+        is_normal = (_scale_bits(smallest, fmt) >= least).reduce("and")
         with code.when(is_normal):
             yield [_e2m1_decoder(packing, each) for each in scales]
         with code.when(is_normal.equals(0)):
@@ -110,9 +109,8 @@ def _e2m1_pairs(scales: Value, further: Value | None, words: Value, pair: int) -
     of 1.5 times the scale, multiplies them. Those bits come less `_ABOVE_SCALES`, and so negative:
     a zero code is the lowest int16, at which the sum saturates, and that is -0."""
     sizes = [_bf16(size) - _ONE + _ABOVE_SCALES for size in codec.E2M1[1:]]
-    codes = _look_up(
-        [_SIGN, *sizes, _SIGN, *(_SIGN | s for s in sizes)], (words >> 4 * pair).view("i16")
-    )
+    table = [_SIGN, *sizes, _SIGN, *(_SIGN | size for size in sizes)]
+    codes = _look_up(table, (words >> 4 * pair).view("i16"))
     if further is not None:
         scales = scales.where((codes & _HALF_MORE).equals(0), further)
     return [codes.intrinsic("sadd.sat", scales).view("i32")]

@@ -180,8 +180,5 @@ def gemm(matrices: Matrices, plan: Plan, x: Rows, out: Tensor, top_k: int | None
     scratch = out.new_empty(threads * share, dtype=torch.int32), token_words, share
     orders = (None, (plan.routes, 1)) if top_k is None else ((plan.routes, top_k), None)
     sides = (Strided.of(x), orders[0]), (Strided.of(Rows(out)), orders[1])
-    work, main_loop = (
-        (plan.tiles, plan.tile_count, threads),
-        _main_loop(matrices.packing, machine),
-    )
-    _gemm(threads, weights, *sides, work, scratch, main_loop)
+    work = plan.tiles, plan.tile_count, threads
+    _gemm(threads, weights, *sides, work, scratch, _main_loop(matrices.packing, machine))

@@ -1,5 +1,6 @@
 """Routes, sorted by expert and cut into tiles."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from epmoe.kernels.routes import INVALID, NOWHERE, Routes
 # Rows of a tile. Each tile decodes its expert's weights anew, but its rows must stay in the cache.
 WIDEST = 192
 TILE = 3  # integers: an expert, its first place, and the number of places
+_TILES, _PLACES, _LARGEST, _COUNTS = range(4)
 
 
 class Plan(NamedTuple):
@@ -51,32 +53,30 @@ def _fill(
     counts: Pointer,
 ) -> None:
     """`counts` gets the numbers that `Plan` ends with. After those it holds one for each expert."""
-    (rows, top_k, experts), ends = sizes, counts + 3
+    (rows, top_k, experts), ends = sizes, counts + _COUNTS
 
-    def each_route() -> Any:
+    def each_route() -> Iterator[tuple[Value, Value]]:
         for row in code.range(0, rows):
             for k in code.range(0, top_k):
                 slot = load_slot(routes, row, k)
                 with code.when((slot >= 0) & (slot < experts)):
                     yield row * top_k + k, slot
 
-    for at in code.range(0, experts + 3):
+    for at in code.range(0, experts + _COUNTS):
         counts[at] = 0
     for _, slot in each_route():
         ends[slot] += 1
     for expert in code.range(0, experts):
-        left, ends[expert] = Variable(ends[expert]), counts[1]
+        left, ends[expert] = Variable(ends[expert]), counts[_PLACES]
         if load is not None:
             load[expert] += left.get()
         with code.repeat(lambda: left.get() > 0):  # noqa: B023
             size = left.get() // ((left.get() + (WIDEST - 1)) // WIDEST)
-            for field, value in enumerate((expert, counts[1], size)):
-                tiles[counts[0] * TILE + field] = value
-            counts[0], counts[1], counts[2] = (
-                counts[0] + 1,
-                counts[1] + size,
-                counts[2].at_least(size),
-            )
+            for field, value in enumerate((expert, counts[_PLACES], size)):
+                tiles[counts[_TILES] * TILE + field] = value
+            counts[_TILES] += 1
+            counts[_PLACES] += size
+            counts[_LARGEST] = counts[_LARGEST].at_least(size)
             left.set(left.get() - size)
     for route, slot in each_route():
         order[ends[slot]] = route
@@ -88,7 +88,7 @@ def make_plan(routes: Routes, experts: int, load: Tensor | None) -> Plan:
     most = rows * top_k
     order, tiles, counts = (
         torch.empty(size, dtype=torch.int64, device="cpu")
-        for size in (most, TILE * (experts + most // WIDEST), 3 + experts)
+        for size in (most, TILE * (experts + most // WIDEST), _COUNTS + experts)
     )
     _fill(1, with_sizes(routes), (rows, top_k, experts), load, order, tiles, counts)
-    return Plan(order, tiles, *counts.tolist()[:3])
+    return Plan(order, tiles, *counts.tolist()[:_COUNTS])
