@@ -25,6 +25,7 @@ Contender = Callable[..., Tensor]
 CPU = torch.device("cpu")
 _COPIED_BYTES = 2**30  # batched_mm copies an expert for each route; beyond this it is left out
 _CHECKED_TOKENS = 5
+_FAMILIES = ["nvfp4", "nvfp4_a16", "nvfp4_a8"]
 
 
 def peers(dense: Dense, shape: Shape) -> dict[str, Contender]:
@@ -94,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--shapes", type=Shape.parse, nargs="+", default=SHAPES[:1], metavar="H,I,E,K")
-    add("--families", nargs="+", choices=FAMILIES, default=["nvfp4", "nvfp4_a16"], help="and bf16")
+    add("--families", nargs="+", choices=FAMILIES, default=_FAMILIES, help="and bf16")
     add("--tokens", type=int, nargs="+", default=[1, 8, 32, 128, 256, 1024, 4096])
     add("--rounds", type=int, default=7)
     add("--minimum", action="store_true", help="not the median; for a machine that is busy")
