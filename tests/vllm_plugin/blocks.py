@@ -155,7 +155,7 @@ class Block:
         """`parts` ranks split I, and each quantizes its own part of FC1's output."""
         x, factor = x.cpu(), self.factory.get("routed_scaling_factor", 1.0)
         weights, ids = reference.route(
-            logits, self.K, renormalize=self.factory.get("renormalize", True), **ROUTING
+            logits.cpu(), self.K, renormalize=self.factory.get("renormalize", True), **ROUTING
         )
         tokens = x
         if self.factory.get("apply_router_weight_on_input"):
