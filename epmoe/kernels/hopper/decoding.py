@@ -67,6 +67,9 @@ def accumulate(
     N: gl.constexpr = len(PIECES)
     UNITS: gl.constexpr = T.steps * T.blocks
     BITS: gl.constexpr = problem.operand.bits
+    # Left alone, ptxas issues most of a unit only after the decoding that is to overlap it. On an
+    # H100, preventing that gains 2% for wide tiles and costs as much for narrow ones.
+    ORDERED: gl.constexpr = T.widths[-1] > 64
     totals: gl.tuple = ()
     for i in gl.static_range(T.blocks * N):
         zeros = gl.full((64, PIECES[i % N][1]), 0, gl.float32, mma_layout(PIECES[i % N][1], BITS))
@@ -75,7 +78,6 @@ def accumulate(
     mbarrier.wait(ring.full.index(stage), parity)
     weights = problem.decode(*_read_unit(problem, ring, stage, 0, T, INDEX))
     packed = _read_unit(problem, ring, stage, 1, T, INDEX)
-    finished = -1  # a stage that is yet to be released
     for left in range(gl.maximum(turns, 1), 0, -1):
         following, parity = advanced((stage, parity), T)
         for unit in gl.static_range(UNITS):
@@ -88,10 +90,8 @@ def accumulate(
                 b = token_rows(ring, step, PIECES[i][0], PIECES[i][1], BITS)
                 total = hopper.warpgroup_mma(a, b.permute((1, 0)), totals[0], is_async=True)
                 totals = totals[1:] + (total,)  # they take turns at the front
-            # Left alone, ptxas issues most of a unit only after the work that is to overlap it.
-            ptx.keep_order()
-            if unit == 0:
-                release(ring, finished, finished >= 0)
+            if ORDERED:
+                ptx.keep_order()
             # After the last stage this reads whatever is there, and nothing multiplies it.
             if unit + 2 == UNITS:
                 mbarrier.wait(ring.full.index(following), parity, left > 1)
@@ -99,12 +99,12 @@ def accumulate(
             later = _read_unit(problem, ring, source, (unit + 2) % UNITS, T, INDEX)
             # The unit before has ended, so its registers can take the next.
             packed = hopper.warpgroup_mma_wait(N, deps=packed)
-            ptx.keep_order()
             weights, packed = problem.decode(*packed), later
         weights = hopper.warpgroup_mma_wait(N, deps=(weights,))
-        ptx.keep_order()
+        if ORDERED:
+            ptx.keep_order()
         # With a `wgmma` in flight across the loop's edge, ptxas would wait after every one.
         totals = hopper.warpgroup_mma_wait(0, deps=totals + (weights,))[:-1]
-        finished, stage = stage, following
-    release(ring, finished)
+        release(ring, stage)
+        stage = following
     return totals

@@ -130,9 +130,9 @@ def halves(total: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: Ring, stage: gl.tensor, wanted: gl.tensor = True) -> None:
+def release(ring: Ring, stage: gl.tensor) -> None:
     _barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring.empty.index(stage), pred=wanted)
+    mbarrier.arrive(ring.empty.index(stage))
 
 
 @gluon.jit

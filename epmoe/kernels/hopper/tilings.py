@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     programs: int = 1  # on each SM
     band: int = 1  # see `problem.locate`
     chunk: int = 128  # the most tokens that the epilogue transposes at once
+    granule: int = GRANULE  # see `MainLoop.granule`
     early: bool = False  # only tokens and their scales wait for the kernel before
     stages: int = 0  # filled in by `fitted`
 
@@ -44,6 +45,10 @@ NARROW = Tiling((8, 16), box=16, multipliers=1, blocks=1, steps=4, registers=168
 LONE = NARROW._replace(steps=8, registers=200, programs=1)
 # A width that is no power of two takes two instructions, so 48 would be slower than 64.
 MEDIUM = Tiling((16, 32, 64), box=32, multipliers=2, blocks=2, steps=2, registers=216)
+# The same as two programs. Each reads the tokens, but one runs while the other changes jobs, which
+# gains 3 to 8% where jobs are short and many.
+PAIRED = MEDIUM._replace(multipliers=1, registers=200, programs=2)
+_SHORT_JOB = 48  # steps
 # 160 is the most that the registers hold. It lets 128 +- 20 rows be one tile, not two.
 WIDE = Tiling(
     (32, 64, 96, 128, 144, 160), box=32, multipliers=2, blocks=2, steps=1, registers=224, band=8
@@ -87,7 +92,8 @@ def _menu(packing: Packing) -> Menu:
 
 def every(packing: Packing, share: Share) -> list[Tiling]:
     narrow, lone, others, _ = _menu(packing)
-    return [lone, *others] if share.partial else [narrow, lone, *others]
+    doubled = [narrow, PAIRED] if MEDIUM in others else [narrow]
+    return sorted([*([] if share.partial else doubled), lone, *others], key=lambda t: t.widths[-1])
 
 
 def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
@@ -137,7 +143,14 @@ def choose(routes: int, fc1: Matrices, fc2: Matrices, share: Share) -> list[Tili
 
     narrow = menu.lone if share.partial else menu.narrow
     best = min((narrow, *menu.others), key=lambda each: cycles(each, fc1) + cycles(each, fc2))
-    return [menu.lone if best is narrow and jobs(best, m) <= sms else best for m in (fc1, fc2)]
+
+    def variant(matrices: Matrices) -> Tiling:
+        rounds, is_short = jobs(best, matrices) / sms, matrices.words.shape[2] <= _SHORT_JOB
+        if best is MEDIUM and is_short and rounds > 2 and not share.partial:
+            return PAIRED
+        return menu.lone if best is narrow and rounds <= 1 else best
+
+    return [variant(fc1), variant(fc2)]
 
 
 def _step_cycles(tiling: Tiling, matrices: Matrices, width: int) -> float:
