@@ -42,6 +42,12 @@ def tensor_heap(ranks, size, device):
     return Heap(ranks.gather(torch.full((size,), 0xFF, dtype=torch.uint8, device=device)))
 
 
+def lone_peer_group(max_tokens):
+    """One rank that pushes to itself and waits for itself. It needs no process group."""
+    (alone,) = ThreadRanks.among([0])
+    return epmoe.ExpertGroup(alone, max_tokens, transport="peer", heap=tensor_heap)
+
+
 class StreamWorld:
     def __init__(self, size, max_tokens, transport="peer", split=1, **options):
         puts = transport == "nvshmem"

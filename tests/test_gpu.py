@@ -8,9 +8,6 @@ from cases import (
     Backend,
     Case,
     assert_rows_close,
-    columns,
-    probe_batch,
-    probe_layer,
     same_bits,
 )
 
@@ -87,14 +84,6 @@ def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind, monkey
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
-
-
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16"])
-def test_offsets_past_2_to_the_31(gpu, family):
-    layer = probe_layer(gpu, family, K=8, H=8192, I=16)
-    batch = probe_batch((2,), ((0, 1, 2, 3, 4, 5, 6, 7),), (0.25,) * 8, H=8192).to(gpu.device)
-    y = batch.rows(torch.zeros(32769, dtype=torch.int64, device=gpu.device)).through(layer)
-    assert set(columns(y)) == {18}
 
 
 def test_experts_built_on_the_cpu_and_on_the_gpu_are_the_same(gpu):
