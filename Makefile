@@ -5,7 +5,7 @@ RANKS ?= 2
 ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: run test test-vllm lint format
+.PHONY: run test test-vllm memcheck lint format
 
 run: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" launch/one_node.sh $(RANKS) $(ARGS)
@@ -15,6 +15,12 @@ test: $(VENV)/.test-installed
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest tests/vllm_plugin $(ARGS)
+
+# The first run compiles, which is slow under the sanitizer.
+memcheck: $(VENV)/.test-installed
+	$(BIN)/python tests/memcheck.py $(ARGS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(BIN)/python tests/memcheck.py $(ARGS)
 
 lint: $(VENV)/.test-installed
 	$(BIN)/ruff check .
