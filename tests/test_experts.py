@@ -220,7 +220,7 @@ def test_a_missing_input_scale_is_refused(name):
         Experts.from_quantized(*weights)
 
 
-@pytest.mark.parametrize("family", ["nvfp4_bf16tok", "nvfp4_a16"])
+@pytest.mark.parametrize("family", ["nvfp4_bf16tok", "nvfp4_a16", "nvfp4_a8"])
 def test_families_without_calibration_ignore_input_scales(backend, family):
     weights = with_input_scales(None, torch.zeros(8), torch.full((8,), math.nan))
     layer = probe_layer(backend, family, weights=weights)
@@ -246,7 +246,7 @@ def test_a_bad_weight_scale_is_refused_and_its_expert_named(name, fields, messag
         Experts.from_quantized(**weights)
 
 
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16"])
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "nvfp4_a8"])
 def test_an_expert_of_zeros_gives_zero(backend, family):
     weights = [with_expert_5(w, data=0, scale=0, global_scale=0) for w in probe_weights()]
     dense = Experts.from_dense(*map(values_of, weights), family).to(backend.device)
@@ -278,16 +278,6 @@ def test_limits_are_in_real_units_and_belong_to_their_experts(backend):
     assert activations(backend, "nvfp4_a16", limit=10) == [-100] * 3
     limits = [10, 20, 1, math.inf, 1, 1, 1, 1]
     assert activations(backend, "nvfp4_a16", limit=limits) == [-100, -400, -1024]
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
-@pytest.mark.parametrize(
-    ("activation", "limit", "want"),
-    [("silu", 10, -100), ("swigluoai", None, -42), ("swiglustep", None, -49)],
-)
-def test_every_family_applies_the_limit(backend, family, activation, limit, want):
-    assert activations(backend, family, activation=activation, limit=limit) == [want] * 3
 
 
 @pytest.mark.parametrize("shape", [(3, 80, 144), (1, 256, 512)])

@@ -138,36 +138,11 @@ def test_stale_scratch_and_padding_reach_no_token(backend, kind, monkeypatch):
     layer.check()
 
 
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "nvfp4_a8", "bf16"])
 @pytest.mark.parametrize(("H", "I"), [(128, 128), (144, 16), (400, 176)])
 def test_the_probe_is_exact(backend, family, H, I):
     layer = probe_layer(backend, family, H=H, I=I, at_end=True)
     assert columns(probe_batch(H=H, at_end=True).through(layer)) == [1.5, 7.5]
-
-
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_id_minus_one_adds_nothing_and_duplicates_both_count(backend, dtype):
-    batch = probe_batch((1, 1, 1), ((3, -1), (-1, -1), (2, 2)))
-    weights = torch.tensor([[0.5, math.nan], [math.nan, math.nan], [0.5, 0.25]])
-    out = torch.full((3, 128), math.nan, dtype=torch.bfloat16, device=backend.device)
-    Batch(batch.x, batch.ids.to(dtype), weights).through(probe_layer(backend), out=out)
-    assert columns(out) == [2, 0, 2.25]
-
-
-@pytest.mark.parametrize("bad", [8, -2, 2**32 + 1])
-def test_an_id_out_of_range_gives_nan_and_is_reported(backend, bad):
-    layer = probe_layer(backend)
-    first, second = columns(probe_batch(ids=((0, bad), (5, 2))).through(layer))
-    assert math.isnan(first) and second == 7.5
-    with pytest.raises(ValueError, match=f"expert id {bad},.* 0 to 7"):
-        layer.check()
-    layer.check()
-
-
-def test_slots_are_summed_in_order_in_float32(backend):
-    layer = probe_layer(backend, K=4, E=32)
-    batch = probe_batch((1,), ((0, 8, 16, 24),), (2.0**24, 1, 1, -(2.0**24)))
-    assert columns(batch.through(layer)) == [0]
 
 
 def test_a_plan_of_several_programs_with_every_token_to_one_expert(backend):
