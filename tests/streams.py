@@ -1,7 +1,7 @@
-"""Ranks as streams of one process. Their kernels run side by side on one GPU, at full speed."""
+"""Ranks as threads of one process, or as its streams, which run side by side on one GPU."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import torch
 from network import with_puts
@@ -42,13 +42,15 @@ def tensor_heap(ranks, size, device):
     return Heap(ranks.gather(torch.full((size,), 0xFF, dtype=torch.uint8, device=device)))
 
 
-def lone_peer_group(max_tokens):
+def lone_peer_group(max_tokens, heap=tensor_heap):
     """One rank that pushes to itself and waits for itself. It needs no process group."""
     (alone,) = ThreadRanks.among([0])
-    return epmoe.ExpertGroup(alone, max_tokens, transport="peer", heap=tensor_heap)
+    return epmoe.ExpertGroup(alone, max_tokens, transport="peer", heap=heap)
 
 
-class StreamWorld:
+class ThreadWorld:
+    """On a CPU it takes the collective transports only."""
+
     def __init__(self, size, max_tokens, transport="peer", split=1, **options):
         puts = transport == "nvshmem"
         heap = with_puts(tensor_heap, options.setdefault("node_size", 1)) if puts else tensor_heap
@@ -56,18 +58,34 @@ class StreamWorld:
         ranks = ThreadRanks.among(range(size))
         runs = [range(first, first + split) for first in range(0, size, split)]
         teams = [member for run in runs for member in ThreadRanks.among(run)]
-        self.streams = [torch.cuda.Stream() for _ in range(size)]
+        self._ranks = ranks
         self.groups = self.together(
             lambda r: epmoe.ExpertGroup(ranks[r], max_tokens, split_over=teams[r], **options)
         )
 
     def together(self, call):
         """`call(rank)` in a thread for each rank, for what is collective on the host."""
-        with ThreadPoolExecutor(len(self.streams)) as pool:
-            return list(pool.map(call, range(len(self.streams))))
+        with ThreadPoolExecutor(len(self._ranks)) as pool:
+            calls = [pool.submit(call, rank) for rank in range(len(self._ranks))]
+            done, waiting = wait(calls, return_when=FIRST_EXCEPTION)
+            if waiting and wait(waiting, timeout=5).not_done:  # for the one that failed
+                self._ranks[0]._barrier.abort()
+            for first in done:
+                first.result()
+            return [each.result() for each in calls]
 
     def warmup(self):
         self.together(lambda rank: self.groups[rank].warmup())
+
+    def check(self):
+        for group in self.groups:
+            group.check()
+
+
+class StreamWorld(ThreadWorld):
+    def __init__(self, size, *arguments, **options):
+        super().__init__(size, *arguments, **options)
+        self.streams = [torch.cuda.Stream() for _ in range(size)]
 
     def each(self, call):
         """`call(rank)` on each rank's stream, forked from and joined to the current one."""
@@ -80,7 +98,3 @@ class StreamWorld:
         for stream in self.streams:
             current.wait_stream(stream)
         return results
-
-    def check(self):
-        for group in self.groups:
-            group.check()
