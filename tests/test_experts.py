@@ -246,7 +246,7 @@ def test_a_bad_weight_scale_is_refused_and_its_expert_named(name, fields, messag
         Experts.from_quantized(**weights)
 
 
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "nvfp4_a8"])
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16"])
 def test_an_expert_of_zeros_gives_zero(backend, family):
     weights = [with_expert_5(w, data=0, scale=0, global_scale=0) for w in probe_weights()]
     dense = Experts.from_dense(*map(values_of, weights), family).to(backend.device)

@@ -4,11 +4,12 @@ import os
 import signal
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 from cases import Case
-from processes import PADDED, PEER, PUTS, run_ranks
+from processes import CPU, PADDED, PEER, PUTS, run_ranks
 
 import epmoe
 from epmoe.comm.barrier import Half
@@ -126,6 +127,24 @@ def _replica_is_absent(setup, rank, size):
 @pytest.mark.parametrize("setup", PEER[:1])
 def test_a_step_that_is_known_to_have_failed_is_not_gathered(setup):
     run_ranks(2, setup, _replica_is_absent)
+
+
+def _skips_a_call(setup, rank, size):
+    hasty = dist.new_group(timeout=timedelta(seconds=2 * TIMEOUT))
+    with setup.group(process_group=hasty) as group:
+        layer = CASE.layer(setup.backend, group)
+        CASE.batch(1).through(CASE.layer(setup.backend))  # compiles, with no deadline running
+        dist.barrier()
+        group.warmup()
+        if rank == 0:
+            with pytest.raises(epmoe.GroupError, match="another rank is dead or late"):
+                CASE.batch(0).through(layer)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("setup", [CPU, PADDED])
+def test_a_collective_ends_at_its_deadline_if_a_rank_skips_a_call(setup):
+    run_ranks(2, setup, _skips_a_call)
 
 
 def _padded_lanes(setup, rank, size):

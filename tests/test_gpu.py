@@ -1,5 +1,10 @@
 """What only a GPU shows of one rank's layer: tile shapes, graphs, compilation and large sizes."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -84,6 +89,31 @@ def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind, monkey
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
+
+
+FIRST_ANSWER = """
+import torch
+from cases import Backend
+from probes import Probe
+
+probe = Probe("nvfp4")
+assert probe.answer(probe.layer(Backend(torch.device("cuda", 0), None), plan=16)) == [1.5, 7.5]
+"""
+
+
+def test_a_first_start_needs_no_cuda_toolkit_and_a_second_compiles_nothing(tmp_path):
+    def kernels_after_a_start():
+        subprocess.run([sys.executable, "-c", FIRST_ANSWER], env=environment, check=True)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+
+    folders = os.environ["PATH"].split(os.pathsep)
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_HOME"} | {
+        "PATH": os.pathsep.join(folder for folder in folders if "cuda" not in folder),
+        "PYTHONPATH": os.pathsep.join([*map(str, Path(__file__).parents[:2]), *sys.path]),
+        "TRITON_CACHE_DIR": str(tmp_path),
+    }
+    first = kernels_after_a_start()
+    assert first and kernels_after_a_start() == first
 
 
 def test_experts_built_on_the_cpu_and_on_the_gpu_are_the_same(gpu):

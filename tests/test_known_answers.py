@@ -5,13 +5,15 @@ interpreter gives each check one family, in turn.
 """
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
 import torch
-from cases import KINDS, Batch, Case, columns, same_bits
-from probes import Probe, Site
+from cases import KINDS, Backend, Batch, Case, columns, same_bits
+from probes import EXACT, Probe, Site
 from processes import CPU, NCCL, PADDED, PEER, PUTS, run_ranks
+from streams import ThreadWorld
 
 import epmoe
 from epmoe import reference
@@ -117,6 +119,14 @@ def scales_stay_with_their_projection_and_their_expert(site, kind):
 
 
 @check
+def an_expert_of_zeros_may_have_the_global_scale_zero(site, kind):
+    probe = Probe(kind, weights=Probe().usual_weights())
+    for weight in probe.weights:
+        weight.data[5], weight.global_scale[5] = 0, 0
+    assert probe.answer(site.layer(probe)) == [1.5, 1.5]
+
+
+@check
 def the_limit_is_applied_before_the_rounding(site, kind):
     """Gate is 32 and up is -32, for the product -1024. Expert 0 gives 1/32 of the activation."""
     probe = Probe(kind).with_up(32.0)
@@ -209,6 +219,34 @@ def test_on_two_ranks_in_the_interpreter(setup):
 @pytest.mark.parametrize("setup", [PEER[1], PUTS[1], *NCCL])
 def test_on_two_ranks_of_a_gpu(setup, half):
     run_ranks(2, setup, _on_ranks, CHECKS, KINDS[half::2])
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_on_other_numbers_of_ranks(size, monkeypatch):
+    """The checks of what could depend on that number."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    checks = [
+        scales_stay_with_their_projection_and_their_expert,
+        the_routed_factor_counts_once_and_not_for_the_shared_expert,
+        slots_are_summed_in_order_in_float32,
+    ]
+    world, host = ThreadWorld(size, 3, "collective"), Backend(torch.device("cpu"), None)
+    world.together(lambda rank: run(Site(host, world.groups[rank]), checks, KINDS))
+
+
+def _many_steps(setup, rank, size):
+    probes, chance = [Probe(kind) for kind in KINDS], random.Random(rank)
+    with setup.group(max_tokens=17) as group:
+        layers = [probe.layer(setup.backend, group) for probe in probes]
+        for step in range(1000):
+            v, tokens, turn = EXACT[step % len(EXACT)], chance.choice((0, 1, 17)), step % len(KINDS)
+            batch = probes[turn].tokens([v] * 17, [(0, 5)] * 17).rows(slice(tokens))
+            assert columns(batch.through(layers[turn])) == [2 * v] * tokens, step
+
+
+@pytest.mark.parametrize("setup", [CPU])
+def test_ranks_stay_in_step_however_often_they_are_idle(setup):
+    run_ranks(2, setup, _many_steps)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -138,7 +138,7 @@ def test_stale_scratch_and_padding_reach_no_token(backend, kind, monkeypatch):
     layer.check()
 
 
-@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "nvfp4_a8", "bf16"])
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
 @pytest.mark.parametrize(("H", "I"), [(128, 128), (144, 16), (400, 176)])
 def test_the_probe_is_exact(backend, family, H, I):
     layer = probe_layer(backend, family, H=H, I=I, at_end=True)

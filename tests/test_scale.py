@@ -11,12 +11,13 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 import torch
 from cases import KINDS, Backend, Case, same_bits
 from processes import CPU, PADDED, PEER, run_ranks
-from streams import lone_peer_group
+from streams import lone_peer_group, tensor_heap
 
 import epmoe
 from epmoe import reference
@@ -140,6 +141,22 @@ def test_ten_times_max_tokens_take_at_most_ten_times_the_heap_and_scratch(kind, 
             for n in (1, 10)
         )
         assert all(a < b <= 10 * a for a, b in zip(usual, tenfold, strict=True))
+
+
+def test_a_heap_grows_with_neither_the_experts_nor_the_layers(device):
+    """An inbox has a row for each token of each rank, and the returns one for each own route."""
+    sizes = {"ranks": 16, "max_tokens": 2048}
+    few, many = (epmoe.memory_needed("bf16", 5120, 1536, E, 8, **sizes).heap for E in (16, 448))
+    assert few == many == pytest.approx((320 + 160) * 2**20, rel=0.01)
+
+    provider = Mock(wraps=tensor_heap, __name__="heap")
+    experts = Case("bf16", H=16, I=16, E=2).experts(device)
+    with lone_peer_group(8, provider) as group:
+        layers = [epmoe.MoE(experts, 2, 2, group=group, plan=16) for _ in range(60)]
+        group.warmup()
+        assert layers[-1].placement == [[0, 1]]
+    needed = epmoe.memory_needed("bf16", 16, 16, 2, 2, ranks=1, max_tokens=8)
+    assert [call.args[1] for call in provider.call_args_list] == [needed.heap]
 
 
 def is_mapped(address):
