@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
+import triton
 
 import epmoe
 from epmoe import reference
@@ -151,6 +153,12 @@ def same_bits(a, b):
     return a.dtype == b.dtype and torch.equal(
         a.cpu().contiguous().view(torch.uint8), b.cpu().contiguous().view(torch.uint8)
     )
+
+
+def no_compiling():
+    """Fails at any kernel that this process lacks. Triton's own hooks do not see our kernels."""
+    error = AssertionError("a kernel is compiled")
+    return patch.object(triton.JITFunction, "_do_compile", side_effect=error)
 
 
 def probe_weights(E=8, H=128, I=128, at_end=False):

@@ -4,6 +4,8 @@ import importlib.util
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -156,3 +158,10 @@ def run_ranks(size, setup, function, *arguments, killed=None):
         errors = "\n".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
         expected = [-signal.SIGKILL if rank == killed else 0 for rank in range(size)]
         assert codes == expected, f"exit codes {codes}\n{errors}"
+
+
+def run_without_the_interpreter(*arguments, **environment):
+    """Run Python with these arguments in a new process, which can import the tests' modules."""
+    paths = os.pathsep.join([*map(str, Path(__file__).parents[:2]), *sys.path])
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths, **environment}
+    subprocess.run([sys.executable, *arguments], env=environment, check=True)

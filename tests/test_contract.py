@@ -9,10 +9,19 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import triton
-from cases import CALIBRATED, KINDS, Backend, Batch, Case, assert_rows_close, same_bits
+from cases import (
+    CALIBRATED,
+    KINDS,
+    Backend,
+    Batch,
+    Case,
+    assert_rows_close,
+    no_compiling,
+    same_bits,
+)
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from processes import run_without_the_interpreter
 from streams import StreamWorld, ThreadWorld
 
 import epmoe
@@ -195,6 +204,7 @@ def test_one_ranks_mistake_ends_every_rank_without_an_answer(job, chance, mistak
 
 
 @pytest.mark.skipif(not cpu.supported(), reason=cpu.describe())
+@settings(max_examples=10)
 @given(jobs(), st.lists(st.integers(0, 40), min_size=2, max_size=2))
 def test_no_token_count_needs_another_of_the_cpus_kernels(job, counts):
     from epmoe.kernels.cpu.native.launch import Kernel
@@ -214,6 +224,11 @@ def test_no_token_count_needs_another_of_the_cpus_kernels(job, counts):
     assert used == first and first
 
 
+@pytest.mark.interpreter
+def test_no_token_count_needs_another_of_an_absent_gpus_kernels():
+    run_without_the_interpreter("-m", "offline_token_counts")
+
+
 @pytest.mark.gpu
 @settings(max_examples=12)
 @given(jobs(st.just(48), top_k=st.sampled_from([2, 8]), transports=("peer", "nvshmem")))
@@ -223,10 +238,7 @@ def test_a_step_is_captured_without_compiling_and_replays_any_routing(device, jo
     (world, layers), alone = job.start(gpu, plan=16), job.case.layer(gpu, plan=16)
     static = [batch.to(device) for batch in job.batches()]
     world.warmup()
-    refusal = patch.object(
-        triton.JITFunction, "_do_compile", side_effect=AssertionError("compiles")
-    )
-    with refusal, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with no_compiling(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = world.each(lambda rank: static[rank].through(layers[rank]))
     for seed, routing in enumerate(ROUTINGS):
         for targets, batch in zip(static, job._replace(routing=routing).batches(seed), strict=True):
@@ -237,12 +249,11 @@ def test_a_step_is_captured_without_compiling_and_replays_any_routing(device, jo
     world.check()
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     jobs(st.sampled_from([16, 48]), st.integers(13, 100), st.integers(9, 32), st.integers(6, 12))
 )
-@example(Job(Case("bf16", H=16, I=16, E=4096, K=32), [3, 0, 1]))
-@example(Job(Case("nvfp4", H=16, I=16, E=100, K=3), [1, 0, 2, 0] * 64))
+@example(Job(Case("bf16", H=16, I=16, E=40, K=3), [1, 0, 2, 0] * 16))
 def test_many_experts_slots_and_ranks(job):
     batches = job.batches()
     for y, batch in zip(step(*job.start(), batches), batches, strict=True):

@@ -2,11 +2,7 @@
 
 import gc
 import math
-import os
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +10,7 @@ import torch.distributed as dist
 from cases import KINDS, Backend, Case, assert_rows_close, same_bits
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import CPU, PEER, run_ranks
+from processes import CPU, PEER, run_ranks, run_without_the_interpreter
 from replays import enable_tapes
 
 import epmoe
@@ -408,10 +404,7 @@ def test_prepared_and_unfinalized_calls_after_a_failure(setup):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_what_is_compiled_for_an_absent_gpu(architecture):
-    script = Path(__file__).with_name("offline_entry_points.py")
-    paths = os.pathsep.join([str(script.parents[1]), *sys.path])
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths}
-    subprocess.run([sys.executable, script, str(architecture)], env=environment, check=True)
+    run_without_the_interpreter("-m", "offline_entry_points", str(architecture))
 
 
 @pytest.mark.gpu

@@ -1,20 +1,18 @@
 """What only a GPU shows of one rank's layer: tile shapes, graphs, compilation and large sizes."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 from cases import (
     KINDS,
     Backend,
     Case,
     assert_rows_close,
+    no_compiling,
     same_bits,
 )
+from processes import run_without_the_interpreter
 
 import epmoe
 from epmoe import reference
@@ -69,26 +67,22 @@ def test_a_graph_survives_a_larger_call_and_replays_new_routing(gpu, kind):
     assert all((canary == 7).all() for canary in canaries)
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_a16"])
-def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_a16", "fp8_block"])
+def test_after_the_first_call_nothing_compiles_or_synchronizes(gpu, kind):
     case = Case(kind, K=3)
     router = epmoe.Router(torch.randn(case.E, case.H).bfloat16()).to(gpu.device)
     layer, batch = case.layer(gpu, router=router), case.batch(5000).to(gpu.device)
     batch.rows(slice(2)).through(layer)
     layer(batch.x[:2])
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for tokens in [*range(300), 4096]:
-            rows = batch.rows(slice(tokens % 7, tokens % 7 + tokens))
-            rows.through(layer)
-            layer(rows.x)
+        with no_compiling():
+            for tokens in [*range(300), 4096]:
+                rows = batch.rows(slice(tokens % 7, tokens % 7 + tokens))
+                rows.through(layer)
+                layer(rows.x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []
 
 
 FIRST_ANSWER = """
@@ -103,13 +97,13 @@ assert probe.answer(probe.layer(Backend(torch.device("cuda", 0), None), plan=16)
 
 def test_a_first_start_needs_no_cuda_toolkit_and_a_second_compiles_nothing(tmp_path):
     def kernels_after_a_start():
-        subprocess.run([sys.executable, "-c", FIRST_ANSWER], env=environment, check=True)
+        run_without_the_interpreter("-c", FIRST_ANSWER, **environment)
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
 
-    folders = os.environ["PATH"].split(os.pathsep)
-    environment = {name: value for name, value in os.environ.items() if name != "CUDA_HOME"} | {
-        "PATH": os.pathsep.join(folder for folder in folders if "cuda" not in folder),
-        "PYTHONPATH": os.pathsep.join([*map(str, Path(__file__).parents[:2]), *sys.path]),
+    folders = [folder for folder in os.get_exec_path() if "cuda" not in folder]
+    environment = {
+        "PATH": os.pathsep.join(folders),
+        "CUDA_HOME": "",
         "TRITON_CACHE_DIR": str(tmp_path),
     }
     first = kernels_after_a_start()

@@ -34,6 +34,7 @@ class Workspace(NamedTuple):
         """For the worst case, in which every route of every row leads here."""
 
         def operand(count: int, width: int, scaled: bool) -> Rows:
+            count = max(count, 2)  # kernels are compiled for a stride, which fewer rows do not show
             row_scales = empty((count,), torch.float32) if scaled else None
             data = empty((count, max(width, 32)), torch.bfloat16)  # a woven row has 64 bytes
             return Rows(data[:, :width], None, row_scales)
