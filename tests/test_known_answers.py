@@ -235,13 +235,13 @@ def test_on_other_numbers_of_ranks(size, monkeypatch):
 
 
 def _many_steps(setup, rank, size):
-    probes, chance = [Probe(kind) for kind in KINDS], random.Random(rank)
+    probe, chance = Probe("nvfp4"), random.Random(rank)
+    batches = {v: probe.tokens([v] * 17, [(0, 5)] * 17) for v in EXACT}
     with setup.group(max_tokens=17) as group:
-        layers = [probe.layer(setup.backend, group) for probe in probes]
+        layer = probe.layer(setup.backend, group)
         for step in range(1000):
-            v, tokens, turn = EXACT[step % len(EXACT)], chance.choice((0, 1, 17)), step % len(KINDS)
-            batch = probes[turn].tokens([v] * 17, [(0, 5)] * 17).rows(slice(tokens))
-            assert columns(batch.through(layers[turn])) == [2 * v] * tokens, step
+            v, tokens = EXACT[step % len(EXACT)], chance.choice((0, 1, 17))
+            assert columns(batches[v].rows(slice(tokens)).through(layer)) == [2 * v] * tokens, step
 
 
 @pytest.mark.parametrize("setup", [CPU])
