@@ -55,10 +55,11 @@ def test_torchrun_with_a_checkpoint_and_given_tokens(tmp_path):
     assert [row["tokens"] for row in report["per_rank"]] == [4, 3]
 
 
-def test_the_table(capsys):
-    assert cli.main(["run", "--family", "nvfp4_a16", "--tokens", "5"]) == 0
+@pytest.mark.parametrize("family", ["nvfp4_a16", "nvfp4_a8"])
+def test_the_table(capsys, family):
+    assert cli.main(["run", "--family", family, "--tokens", "5"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "seeded weights: H=512 I=256 E=16 K=4, nvfp4_a16"
+    assert lines[0] == f"seeded weights: H=512 I=256 E=16 K=4, {family}"
     assert lines[4].split()[:3] == ["0", "5", "16"] and lines[-1].startswith("ok")
 
 
@@ -112,7 +113,7 @@ def test_an_error_on_one_rank_is_printed_once(tmp_path):
     command = [sys.executable, "-m", "epmoe", "run", "--ranks=2", "--layer=1", "--model", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 2 and "Traceback" not in done.stderr
-    assert done.stderr.count("epmoe: error:") == done.stderr.count("error: on rank 1: up of") == 1
+    assert done.stderr.count("epmoe: error:") == done.stderr.count(f"rank 1: {name} holds nan") == 1
 
 
 def test_the_readmes_example(tmp_path):

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from cases import KINDS
+from cases import KINDS, Case
+
+from epmoe.formats import FAMILIES
 
 TESTS = Path(__file__).parent
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one program
@@ -38,7 +40,7 @@ def matrix_instruction(architecture, loop, kind):
     if loop == "blackwell":
         start = "tcgen05.mma" if architecture == 100 else "mma.sync"
         return rf"{start}.*kind::{'mxf8f6f4' if kind == 'mxfp8' else 'mxf4nvf4'}.*block_scale"
-    is_fp8 = kind.startswith("fp8")
+    is_fp8 = FAMILIES[Case(kind).family].tokens.name.startswith("fp8")
     if architecture == 100:
         return f"tcgen05.mma.*kind::{'f8f6f4' if is_fp8 else 'f16'}"
     operand = "bf16" if not is_fp8 else "f16" if architecture == 80 else "e4m3"

@@ -36,6 +36,7 @@ def test_the_blackwell_loop(device, kind, H, I, activation):
         *(((9, 0), family, "hopper") for family in FAMILIES),
         *(((major, 0), f, "blackwell") for major in (10, 12) for f in ("nvfp4", "mxfp8")),
         *(((10, 0), family, "portable") for family in ("nvfp4_a16", "mxfp4", "fp8_block", "bf16")),
+        *((capability, "nvfp4_a8", "portable") for capability in ((8, 0), (10, 0), (12, 0))),
     ],
 )
 def test_each_generation_gets_its_loop(monkeypatch, capability, family, loop):

@@ -111,13 +111,15 @@ def test_a_checkpoint_is_split_after_it_is_quantized(setup, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parts_hold_exactly_the_values_of_the_whole(family):
     gate, up, down = Case(H=48, I=400, E=1).tensors[:3]
-    whole = epmoe.Experts.from_dense(gate, up, down, family).dequantize()
+    down[..., 144:] *= 2**-14  # `nvfp4_a8` rounds these as small beside the rest of their row
+    whole = epmoe.Experts.from_dense(gate, up, down, family).dequantize(as_multiplied=True)
     expert = epmoe.formats.Expert(*(epmoe.Weight(w[0]) for w in (gate, up, down)), None, "bf16")
     columns = [own_columns(400, FAMILIES[family], part, 3) for part in range(3)]
     parts = [
-        epmoe.Experts.from_each([expert], (1, 400, 48), family, up.device, columns=own).dequantize()
+        epmoe.Experts.from_each([expert], (1, 400, 48), family, up.device, columns=own)
         for own in columns
     ]
+    parts = [part.dequantize(as_multiplied=True) for part in parts]
     for want, pieces, along in zip(whole, zip(*parts, strict=True), (1, 1, 2), strict=True):
         assert torch.equal(torch.cat(pieces, along), want)
     with pytest.raises(ValueError, match="split it over at most that many ranks, not 26"):

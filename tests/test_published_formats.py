@@ -112,6 +112,16 @@ def test_another_family_by_name(written, name):
     assert_holds(layer, decoded, tolerance=2**-8)
 
 
+@pytest.mark.parametrize("name", ["modelopt-nvfp4", "compressed-nvfp4", "compressed-a16"])
+def test_nvfp4_a8_is_taken_by_name_only_and_leaves_out_input_scales(written, name):
+    folder, decoded = written(name)
+    layer = load(folder, "nvfp4_a8")
+    assert layer.experts.family.name == layer.shared.experts.family.name == "nvfp4_a8"
+    assert layer.token_scale is layer.shared.token_scale is None
+    assert_holds(layer, decoded)
+    assert load(folder).experts.family.name in ("nvfp4", "nvfp4_a16")
+
+
 @pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-block", "modelopt-mxfp8", "deepseek"])
 @pytest.mark.parametrize("declared", [None, {"quant_algo": "MIXED_PRECISION"}])
 def test_tensors_decide_where_the_config_does_not(written, copied, name, declared):

@@ -4,6 +4,7 @@ import os
 import time
 import weakref
 from contextlib import suppress
+from itertools import product
 from unittest.mock import Mock
 
 import pytest
@@ -51,7 +52,7 @@ def _same_bits(setup, rank, size, kinds):
 @main_setups
 @pytest.mark.parametrize("size", [2, 3])
 def test_same_bits_with_idle_ranks_and_one_crowded_expert(setup, size):
-    run_ranks(size, setup, _same_bits, KINDS if size == 2 else KINDS[:3])
+    run_ranks(size, setup, _same_bits, KINDS if size == 2 else KINDS[1:4])
 
 
 @pytest.mark.parametrize("setup", OTHERS)
@@ -299,6 +300,22 @@ def _later_layers(setup, rank, size):
 @peer_setups
 def test_a_later_layer_must_fit(setup):
     run_ranks(2, setup, _later_layers)
+
+
+def _memory(setup, rank, size):
+    for kind, (H, I) in product(KINDS, [(16, 16), (144, 80)]):
+        case = Case(kind, H, I)
+        with setup.group() as group:
+            case.layer(setup.backend, group)
+            group.warmup()
+            query = {"ranks": size, "max_tokens": 40, "calibrated": case.token_scale is not None}
+            needed = epmoe.memory_needed(case.family, H, I, case.E, case.K, **query)
+            assert needed == (group._fabric._heap.views[rank].nbytes, group._fabric._scratch.nbytes)
+
+
+@peer_setups
+def test_the_memory_query_equals_the_allocation_in_every_family(setup):
+    run_ranks(2, setup, _memory)
 
 
 @pytest.mark.parametrize(("tokens", "heap", "scratch"), [(128, 18, 46), (4096, 576, 1476)])
