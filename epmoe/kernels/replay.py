@@ -19,7 +19,8 @@ def repeatable(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...])
     """Triton's launch hooks are left out."""
     run, head = compiled.run, (*grid, STREAM, compiled.function)
     metadata = (compiled.packed_metadata, None, None, None)
-    if not triton.__version__.startswith("3.6.") or run.profile_scratch_size:
+    is_known = triton.__version__.startswith("3.6.")
+    if not is_known or run.global_scratch_size or run.profile_scratch_size:
         return Launch(run, (*head, *metadata, *arguments))
     # The Python around the launcher's C function takes several times as long as the launch, most
     # of it to encode tensor maps again. How to call that function changes between releases.
