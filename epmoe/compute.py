@@ -10,7 +10,6 @@ from epmoe.formats import Family, Format, Rows, Staging
 from epmoe.kernels import cpu, plan
 from epmoe.kernels.blackwell import Blackwell
 from epmoe.kernels.cpu.packing import Lanes
-from epmoe.kernels.hopper import Hopper
 from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.launch import is_compiling, is_interpreting, processors, uses_triton
 from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share
@@ -21,7 +20,25 @@ from epmoe.kernels.problem import Problem
 from epmoe.options import Options
 from epmoe.staging.convert import Live, Order, convert
 
-MAIN_LOOPS: dict[str, type[MainLoop]] = {loop.name: loop for loop in (Hopper, Blackwell, Portable)}
+
+def _import_hopper() -> type[MainLoop]:
+    """Or, where Triton no longer has what it needs, a stand-in that fails the self-check."""
+    try:
+        from epmoe.kernels.hopper import Hopper
+    except Exception as error:
+
+        class Absent(Portable):
+            name, import_error = "hopper", error
+
+            @classmethod
+            def obstacle(cls, capability: tuple[int, int], family: Family) -> str | None:
+                return None if capability[0] == 9 else "that is no Hopper GPU"
+
+        return Absent
+    return Hopper
+
+
+MAIN_LOOPS = {loop.name: loop for loop in (_import_hopper(), Blackwell, Portable)}
 
 
 def check_capability(capability: tuple[int, int]) -> None:
@@ -37,7 +54,7 @@ def find_main_loop(name: str | None, family: Family, device: torch.device) -> ty
     if device.type == "cuda":
         check_capability(capability := torch.cuda.get_device_capability(device))
     if name is None:
-        best = Blackwell if capability >= (10, 0) else Hopper
+        best = Blackwell if capability >= (10, 0) else MAIN_LOOPS["hopper"]
         return Portable if best.obstacle(capability, family) else best
     loop = lookup("main_loop", name, MAIN_LOOPS)
     if device.type != "meta" and (obstacle := loop.obstacle(capability, family)):

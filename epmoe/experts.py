@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epmoe import fallback
 from epmoe.checkpoints.validity import Names, check_finite, valid
 from epmoe.compute import Compute, find_packing
 from epmoe.errors import check_number, check_tensor, check_type, check_width, lookup
@@ -31,7 +32,6 @@ from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.workspace import LayerShape
 from epmoe.masked import Masked
 from epmoe.options import Options
-from epmoe.selfcheck import check_path
 from epmoe.staging.quantized import Quantized
 from epmoe.weights import checked, converted, for_each, logical_shape, positive
 
@@ -215,9 +215,7 @@ class Experts:
         )
 
     def compute(self, options: Options) -> Compute:
-        compute = Compute(self.family, self.fc1, self.fc2, options)
-        check_path(compute)
-        return compute
+        return fallback.checked(Compute(self.family, self.fc1, self.fc2, options))
 
     def masked(
         self,

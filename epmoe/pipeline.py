@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from epmoe import fallback
 from epmoe.call import Call, Signature, usual_calls
 from epmoe.comm.group import ExpertGroup, Seat
 from epmoe.comm.placement import own_table
@@ -183,6 +184,19 @@ class Pipeline(torch.nn.Module):
         out = x.new_empty(x.shape, dtype=torch.bfloat16)  # like every other row of the sum
         self.shared._run(Call(Rows(x), logits, None, None, padding, out))
         return out
+
+    @property
+    def _has_fallen_back(self) -> bool:
+        is_own = self._compute.options != self._options
+        return is_own or (self.shared is not None and self.shared._has_fallen_back)
+
+    def fall_back_with(self, rank: int) -> None:
+        """So that a token's bits do not depend on the rank that computes it."""
+        if fallback.may_fall_back(self._compute):
+            with dependent_launches(self._options.dependent):
+                self._compute = fallback.fall_back(self._compute, f"on rank {rank}")
+        if self.shared is not None:
+            self.shared.fall_back_with(rank)
 
     def compile_kernels(self) -> None:
         calls = usual_calls(self._signature, self.router.weight is not None)

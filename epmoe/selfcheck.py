@@ -68,12 +68,22 @@ def platform(device: torch.device) -> str | None:
     return f"sm_{major}{minor} with Triton {'.'.join(triton.__version__.split('.')[:2])}"
 
 
-def check_path(compute: Compute) -> None:
-    """Once for each set of kernels: raise unless small random experts like these come out right."""
+def path_of(compute: Compute) -> Hashable:
+    """Equal for those that run the same GEMMs."""
     where = platform(compute.fc1.words.device)
     tensors = [value for m in (compute.fc1, compute.fc2) for value in vars(m).values()]
     present = tuple(isinstance(value, Tensor) for value in tensors)
-    path = (where, compute.family, compute.fc1.activation, compute.options, present)
+    return where, compute.family, compute.fc1.activation, compute.options, present
+
+
+def check_path(compute: Compute) -> None:
+    """Once for each set of kernels: raise unless small random experts like these come out right."""
+    if (error := compute.main_loop.import_error) is not None:
+        raise RuntimeError(
+            f"the {compute.main_loop.name} kernels cannot be imported with Triton "
+            f"{triton.__version__}: {error}; pass main_loop='portable', and report this"
+        ) from error
+    where, path = platform(compute.fc1.words.device), path_of(compute)
     if where is None or where in RUN_ON or path in _passed:
         return
     errors = _row_errors(compute)

@@ -16,6 +16,7 @@ LEVELS = [
     {"masked"},
     {"weights"},
     {"selfcheck"},
+    {"fallback"},
     {"experts", "memory"},
     {"call", "loading"},
     {"launcher", "share", "ops", "gradients"},

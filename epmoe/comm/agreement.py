@@ -20,6 +20,7 @@ class LayerOffer:
     held: tuple[int, ...]
     token_scale: float | None
     dependent: bool = True  # whether its launches are; ranks may differ in this
+    has_fallen_back: bool = False  # to the portable kernels; then all ranks do
 
     def settings(self) -> dict[str, Any]:
         """What must be equal on all ranks."""
@@ -67,5 +68,6 @@ def agree(number: int, offers: Sequence[LayerOffer], rank: int, teams: Teams) ->
     shape = replace(offers[rank].shape, calibrated=bool(calibrated))
     most = max(len(offer.held) for offer in offers)
     largest = replace(shape, local_experts=most, intermediate=max(widths))
+    fallen = next((at for at, offer in enumerate(offers) if offer.has_fallen_back), None)
     # A token is quantized once, for all experts, so its scale must cover the largest of theirs.
-    return Agreement(number, shape, largest, placement, max(calibrated, default=None))
+    return Agreement(number, shape, largest, placement, max(calibrated, default=None), fallen)

@@ -46,6 +46,7 @@ class Agreement:
     largest: LayerShape  # with the most experts and the widest part of any rank
     placement: Placement
     token_scale: float | None
+    fallen_back: int | None = None  # the first rank whose kernels are broken
 
     def expected(self, layout: Layout, tokens: int) -> int:
         """How many routes will lead here, if peers have as many tokens. An idle rank fears most."""

@@ -36,6 +36,8 @@ _log = logging.getLogger("epmoe")
 class Member(Protocol):
     """What a group needs of its layers."""
 
+    def fall_back_with(self, rank: int) -> None: ...
+
     def compile_kernels(self) -> None: ...
 
     def check_ids(self) -> None: ...
@@ -56,6 +58,8 @@ class Seat:
 def _compile(seats: list[Seat]) -> None:
     for seat in seats:
         if (member := seat.member()) is not None:
+            if seat.agreement is not None and (rank := seat.agreement.fallen_back) is not None:
+                member.fall_back_with(rank)
             member.compile_kernels()
 
 

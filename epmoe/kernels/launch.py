@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -91,7 +91,8 @@ def _hash_in_order() -> None:
     for name in sorted(name for name in sys.modules if name.startswith("epmoe.")):
         for value in list(vars(sys.modules[name]).values()):
             if isinstance(value, JITCallable):
-                hash(value)
+                with suppress(Exception):  # a broken function is to stop only its own callers
+                    hash(value)
 
 
 def _traits(args: tuple[Any, ...]) -> list[Any]:

@@ -28,6 +28,7 @@ class MainLoop(ABC):
     """A kernel at one tile shape. No choice among these changes a bit of the result."""
 
     name: ClassVar[str]
+    import_error: ClassVar[Exception | None] = None  # set in a stand-in for a loop that has one
 
     @classmethod
     @abstractmethod
