@@ -117,9 +117,8 @@ def test_dequantize_gives_the_stored_values_or_those_multiplied(where, mixed):
     rounded = experts.dequantize(as_multiplied=True)[2].cpu()
     assert torch.equal(experts.dequantize()[2].cpu(), stored)
     assert torch.equal(rounded, expected(codes, scales))
-    # Three bits of mantissa. Only what is 2^-14 of a row's range may lose more.
-    floor = 6 * 448 * 2.0**-18 if mixed else 0
-    assert ((rounded - stored).abs() <= (stored.abs() / 16).clamp(min=floor)).all()
+    subnormal = torch.tensor(E4M3)[scales].amax(-1, keepdim=True) / 28672
+    assert ((rounded - stored).abs() <= torch.maximum(stored.abs() / 16, subnormal)).all()
 
 
 def test_the_stored_values_are_those_of_the_other_nvfp4_families(where):
