@@ -27,6 +27,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--newest-triton", metavar="FOLDER", help="holds another release of Triton")
+
+
+def pytest_configure():
+    import interpreter  # it imports Triton, so not before the lines above
+
+    interpreter.quicken()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
+import interpreter
 import pytest
 import torch
 import torch.distributed as dist
@@ -109,6 +110,7 @@ def _rank_main(folder, rank, size, setup, function, arguments):
     warnings.filterwarnings("ignore", module="triton")
     torch.set_num_threads(1)
     triton.knobs.runtime.interpret = setup.kernels == "interpreter"
+    interpreter.quicken()
     try:
         if setup.kernels == "gpu":
             torch.cuda.set_device(0)

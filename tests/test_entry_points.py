@@ -273,7 +273,7 @@ def test_a_prepared_call_is_taped_at_any_size_and_copies_what_it_must(device, re
 
 @quantized_kinds
 def test_a_prepared_call_with_everything_follows_a_changed_router(device, replays, kind):
-    case = Case(kind)
+    case = Case(kind, I=32)
     layer, twin = (case.layer(Backend(device, None), **extras(case, device)) for _ in range(2))
     tokens = quantized(layer, case.batch(3).x.to(device))
     # No kernel can read these as they lie.

@@ -34,7 +34,8 @@ def assert_as_alone(setup, got, want, family):
 
 
 def _same_bits(setup, rank, size, kinds):
-    cases = [Case(kind, seed=seed) for seed, kind in enumerate(kinds)]
+    sides = (80, 32) if setup.kernels == "interpreter" else (144, 80)
+    cases = [Case(kind, *sides, seed=seed) for seed, kind in enumerate(kinds)]
     with setup.group(max_tokens=20) as group:
         layers = [case.layer(setup.backend, group) for case in cases]
         for case, layer in zip(cases, layers, strict=True):
