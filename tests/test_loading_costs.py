@@ -1,6 +1,7 @@
 """Loading takes little memory beyond what it keeps, few launches, and one look at each file."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -45,7 +46,9 @@ def test_load_needs_one_expert_beyond_what_it_keeps(tmp_path):
     tiny_models.save("mixtral", large := tmp_path / "large", num_hidden_layers=1, **sizes)
     command = [sys.executable, "-c", MEASURE, small, large]
     root = Path(__file__).parent.parent
-    assert float(subprocess.check_output(command, cwd=root)) < 2 * 24
+    # Otherwise malloc keeps 10 to 15 MiB of what is freed, by chance.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    assert float(subprocess.check_output(command, cwd=root, env=environment)) < 2 * 24
 
 
 def matrices(count, width, hidden):
