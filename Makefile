@@ -13,6 +13,10 @@ run: $(VENV)/.installed
 test: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
+.PHONY: test-newest-triton
+test-newest-triton: $(VENV)/newest-triton/.installed
+	$(BIN)/pytest -n 2 tests/test_compile.py -k on_the_newest --newest-triton=$(<D) $(ARGS)
+
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest tests/vllm_plugin $(ARGS)
 
@@ -43,6 +47,10 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.test-installed: $(VENV)/.installed
 	$(BIN)/pip show --quiet nvidia-nvshmem-cu13 || $(BIN)/pip install --quiet nvidia-nvshmem-cu13==3.4.5
 	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+$(VENV)/newest-triton/.installed: $(VENV)/.test-installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton
 	touch $@
 
 # vLLM's MoE layers import on a CPU without most of what its wheel asks for.

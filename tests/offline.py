@@ -17,7 +17,6 @@ import torch
 import triton
 from cases import KINDS, Backend, Case
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 import epmoe
 from epmoe.call import Call
@@ -104,11 +103,12 @@ def describe(kernel):
         found["unresolved"] = re.findall(r"\.extern \.func.*nvshmem\w+", ptx)
         found["uses nvshmem"] = "nvshmemi_device_state_d" in ptx
     if "hopper" in found["name"]:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "k.ptx").write_text(ptx)
-            command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "k.ptx"]
-            log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-        found["serialized"] = "serialized" in log.stderr
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", file.name]
+            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        # Only a product that sets this scoreboard can be waited for.
+        found["serialized"] = all("gsb0" in line for line in re.findall(r"GMMA\..*", sass))
     return found
 
 
@@ -142,7 +142,7 @@ def main(architecture, kinds):
             labels | {"kind": "nvfp4"}, call_layer, Case(H=1024), "portable", **options
         )
     compile_and_describe({}, call_staging, 7168)
-    print(json.dumps(found))
+    print(json.dumps({"triton": triton.__file__, "kernels": found}))
 
 
 if __name__ == "__main__":

@@ -15,12 +15,19 @@ from epmoe.formats import FAMILIES
 TESTS = Path(__file__).parent
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one program
 PRODUCTS = ("mma.sync", "wgmma.mma_async", "tcgen05.mma")
+# Between them, every decoder and every kind of product.
+ON_THE_NEWEST = {
+    80: ["nvfp4_a8"],
+    90: ["calibrated", "nvfp4_a8", "fp8_static", "fp8_block", "mxfp8"],
+    100: ["calibrated", "mxfp4"],
+    120: ["mxfp8"],
+}
 
 
-def compiled(architecture):
-    paths = [str(TESTS.parent), *sys.path]
+def output_of(script, *arguments, first_paths=()):
+    paths = [*first_paths, str(TESTS.parent), *sys.path]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, TESTS / "offline.py", str(architecture)]
+    command = [sys.executable, TESTS / script, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1000)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -49,7 +56,28 @@ def matrix_instruction(architecture, loop, kind):
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_kernels(architecture):
-    kernels = compiled(architecture)
+    kernels = output_of("offline.py", architecture)["kernels"]
+    check(architecture, kernels, KINDS)
+    assert not any(kernel.get("serialized") for kernel in kernels)
+
+
+@pytest.mark.parametrize("architecture", sorted(ON_THE_NEWEST, key=lambda each: each != 90))
+def test_kernels_on_the_newest_triton(request, architecture):
+    if (folder := request.config.getoption("newest_triton")) is None:
+        pytest.skip("`make test-newest-triton` runs it")
+    kinds, folder = ON_THE_NEWEST[architecture], Path(folder).resolve()
+    found = output_of("offline.py", architecture, *kinds, first_paths=[str(folder)])
+    assert Path(found["triton"]).is_relative_to(folder)
+    check(architecture, found["kernels"], kinds)
+
+
+def test_cache_keys_ignore_the_order_of_use_and_survive_a_broken_gluon():
+    forward, backward, broken = output_of("offline_keys.py")
+    assert forward == backward and {"_hopper_gemm", "_push_kernel"} <= forward.keys()
+    assert "_portable_gemm" in broken
+
+
+def check(architecture, kernels, kinds):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_MEMORY[architecture], kernel["name"]
         assert uses(kernel, "griddepcontrol.wait") == (architecture >= 90), kernel["name"]
@@ -59,7 +87,7 @@ def test_kernels(architecture):
         *{90: ["hopper"], 100: ["blackwell"], 120: ["blackwell"]}.get(architecture, []),
     }
     assert {kernel["loop"] for kernel in gemms} == loops
-    assert {kernel["kind"] for kernel in gemms} == set(KINDS)
+    assert {kernel["kind"] for kernel in gemms} >= set(kinds)
     for kernel in gemms:
         # One kind of instruction for every tile, or the bits would depend on the batch.
         products = [i for i in kernel["instructions"] if i.startswith(PRODUCTS)]
@@ -78,6 +106,5 @@ def test_kernels(architecture):
         assert linked == {"_put_tokens_kernel", "_put_results_kernel", "_barrier_kernel"}
         assert not any(kernel.get("unresolved") for kernel in kernels)
         for kernel in named(kernels, "_hopper_gemm"):
-            assert not kernel["serialized"]
             assert uses(kernel, "st.global.v4", "st.global.v2")
             assert not uses(kernel, "st.global.b16", "st.global.b8")
