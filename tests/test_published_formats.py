@@ -11,6 +11,7 @@ import pytest
 import quantizers
 import tiny_models
 import torch
+from huggingface_hub.utils import enable_progress_bars
 from loading_rank import load_and_run
 from processes import CPU, run_ranks
 from quantizers import by_compressed_tensors, by_modelopt, by_transformers, tensors_of, tokens
@@ -289,6 +290,7 @@ def test_other_formats_under_the_same_names_are_refused(copied):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_on_a_terminal_only(written, monkeypatch, terminal):
     folder, _ = written("modelopt-fp8")
+    enable_progress_bars()  # `epmoe generate` switches them off for its process
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
