@@ -15,6 +15,9 @@ from processes import PEER, run_ranks
 from epmoe import compute, fallback, selfcheck
 from epmoe.kernels.portable import Portable
 
+# `pytest.warns` raises the interpreter's own warnings again, as from this module.
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array:DeprecationWarning")
+
 CASE = Case("nvfp4_a16", H=48, I=32, E=2)
 SAID = "'nvfp4_a16' gets the slower portable kernels, since the hopper kernels fail "
 FAULTS = {
