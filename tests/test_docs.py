@@ -9,9 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["docs/migration.md"]
+PAGES = [
+    "docs/api.md",
+    "docs/checkpoints.md",
+    "docs/entry_points.md",
+    "docs/migration.md",
+    "docs/routing.md",
+]
+HUB_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PARTS = re.compile(r"^## (?P<title>.*)$|^```python\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
 
 
@@ -32,19 +40,30 @@ def examples(text):
 
 def run(blocks, path):
     namespace = {}
-    with torch.random.fork_rng(devices=[]):
-        for block in blocks:
-            exec(compile(block, path, "exec"), namespace)
+    quickly = torch.compiler.set_stance(force_backend="eager")  # it traces, and builds no C++
+    try:
+        with torch.random.fork_rng(devices=[]), quickly:
+            torch.manual_seed(0)
+            for block in blocks:
+                exec(compile(block, path, "exec"), namespace)
+    finally:
+        if "group" in namespace:
+            namespace["group"].close()
+            dist.destroy_process_group()
 
 
 SECTIONS = {page: examples((ROOT / page).read_text(encoding="utf-8")) for page in PAGES}
 
 
 @pytest.mark.parametrize(("page", "title"), [(p, title) for p in PAGES for title in SECTIONS[p]])
-def test_examples(page, title, monkeypatch):
+def test_examples(page, title, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # a reader's CPU tensors take the torch back end
     blocks = SECTIONS[page][title]
     assert any(isinstance(node, ast.Assert) for block in blocks[1:] for node in ast.walk(block))
+    if HUB_MODEL in ast.unparse(blocks[0]):  # a folder of that name goes before the hub
+        sizes = {"num_hidden_layers": 6, "num_local_experts": 32, "num_experts_per_tok": 8}
+        pytest.importorskip("tiny_models").save("granitemoe", tmp_path / HUB_MODEL, **sizes)
+        monkeypatch.chdir(tmp_path)
     run(blocks, ROOT / page)
 
 
