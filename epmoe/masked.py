@@ -83,8 +83,9 @@ class Masked:
             _kernel(lanes)((1,), counts, starts, count, most)
             segments = Segments(starts, most, tl.constexpr(lanes), tl.constexpr(True))
         else:
-            live = torch.arange(most) < counts[:, None]
-            slots = torch.where(live, torch.arange(count)[:, None], NOWHERE.value).view(-1, 1)
+            live = torch.arange(most, device="cpu") < counts[:, None]
+            experts = torch.arange(count, device="cpu")[:, None]
+            slots = torch.where(live, experts, NOWHERE.value).view(-1, 1)
         inbox = local_inbox(self._shape, rows, Routes(slots, None, None, count), self._staging)
         returns = results if out.dtype == torch.bfloat16 else inbox.returns
         self.compute(inbox._replace(returns=returns, expected=count * typical, segments=segments))

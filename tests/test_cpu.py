@@ -9,6 +9,7 @@ import torch
 from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import epmoe
 from epmoe import reference
@@ -272,6 +273,26 @@ def test_threads_may_call_one_layer_at_once(threads):
     for batch, y in zip(batches, results, strict=True):
         assert same_bits(y, batch.through(layer))
     case.verify(results[0], batches[0])
+
+
+def test_masked_batches_ignore_the_default_device():
+    case = Case("nvfp4")
+    experts, x, counts = case.experts(CPU), torch.randn(case.E, 2, case.H), torch.full([case.E], 2)
+    with torch.device("meta"):
+        y = experts.masked(x, counts)
+    assert same_bits(y, experts.masked(x, counts))
+
+
+@needs_kernels
+@pytest.mark.parametrize("part", ["x", "ids", "weights"])
+@pytest.mark.parametrize("first", [0, 8])
+def test_a_tensor_without_memory_is_refused(part, first):
+    case = Case("nvfp4")
+    layer, batch = case.layer(HOST), case.batch(12)
+    wrapped = batch._replace(**{part: AsyncCollectiveTensor(getattr(batch, part))})
+    with pytest.raises(TypeError, match="AsyncCollectiveTensor that has no memory"):
+        layer(wrapped.x[first:], topk_ids=wrapped.ids[first:], topk_weights=wrapped.weights[first:])
+    case.verify(batch.through(layer), batch)
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
