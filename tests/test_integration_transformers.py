@@ -23,7 +23,7 @@ import epmoe
 from epmoe import cli
 from epmoe.checkpoints import CheckpointLayer
 from epmoe.checkpoints.files import Tensors
-from epmoe.integrations.transformers import convert, in_step, load, register
+from epmoe.integrations.transformers import convert, in_step, load, register, registry
 from epmoe.reference import row_errors
 
 KINDS = ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "llama4_text", "granitemoe"]
@@ -184,6 +184,9 @@ def _expert_parallel_registry(setup, rank, size):
         apply_expert_parallelism(model.to(device), mesh["ep"], mesh[tp], plan, "epmoe")
         assert_close(got := logits(model, batch), want, tp)
         assert row_errors(got, want).min() > 1e-4  # transformers' own experts would not round
+        packed = registry._PACKED[moe_block(model).experts][1]
+        logits(model, batch)
+        assert registry._PACKED[moe_block(model).experts][1] is packed
 
 
 def _command_with_three_prompts(setup, rank, saved):
@@ -352,6 +355,18 @@ def test_experts_implementation(saved, kind, where):
     del model, experts
     gc.collect()
     assert packed() is None
+
+
+def test_experts_implementation_notices_a_new_weight_at_the_old_address():
+    register()
+    (model := tiny_models.build("mixtral")).set_experts_implementation("epmoe")
+    block, x = moe_block(model), torch.randn(1, 4, tiny_models.HIDDEN)
+    memory, results = block.experts.down_proj.numpy().copy(), []
+    for _ in range(2):
+        memory *= -1
+        block.experts.down_proj = torch.nn.Parameter(torch.from_numpy(memory), False)
+        results.append(block(x))
+    assert results[0].any() and torch.equal(results[0], -results[1])
 
 
 def test_experts_implementation_compiles_whole_after_a_first_call():

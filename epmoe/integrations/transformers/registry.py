@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.integrations.moe import ExpertsInterface
 
 from epmoe import ExpertGroup, MoE
@@ -75,12 +76,16 @@ def _packed(module: nn.Module, top_k: int, family: str, group: ExpertGroup | Non
     """Packs the weights at the first call, and again once they have moved or been overwritten."""
     if torch.compiler.is_compiling() and module in _PACKED:
         return _PACKED[module][1]
-    # Sharded weights are new tensor objects in every call, so their memory identifies them.
-    weights = [
-        (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-        for weight in module.parameters(recurse=False)
-    ]
-    source = (weights, top_k, family, group)
+    source = (list(map(_identity, module.parameters(recurse=False))), top_k, family, group)
     if module not in _PACKED or _PACKED[module][0] != source:
         _PACKED[module] = source, DenseExperts(module).layer(top_k, family, group, sharded=True)
     return _PACKED[module][1]
+
+
+def _identity(weight: Tensor) -> tuple[StorageWeakRef, int, int]:
+    """Sharded weights are new tensor objects in every call, so their storage identifies them.
+
+    Its address would not do: a new weight often gets that of the one it replaces.
+    """
+    version = 0 if weight.is_inference() else weight._version
+    return StorageWeakRef(weight.untyped_storage()), weight.data_ptr(), version
