@@ -278,6 +278,12 @@ def test_wrong_model_name_is_refused(sharded, hub):
             open_layer(path, LAYER)
 
 
+@pytest.mark.parametrize("path", ["./typo", "/models/org/typo", "~/typo"])
+def test_a_mistyped_path_is_not_blamed_on_the_hub(path):
+    with refused(f"{path} is not a folder", "check the path"):
+        open_layer(path, LAYER)
+
+
 @pytest.mark.parametrize("kind", ["granitemoe", "llama4_text", "step3p7"])
 def test_one_expert_of_a_stack_costs_only_its_bytes(tmp_path, kind):
     tiny_models.save(kind, tmp_path)

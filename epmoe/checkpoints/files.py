@@ -46,7 +46,11 @@ class Files:
             return self.folder / file
         try:
             return Path(hf_hub_download(self.name, file, revision=self._commit))
-        except (EntryNotFoundError, HFValidationError, OSError) as error:
+        except HFValidationError as error:
+            raise ValueError(
+                f"{self.name} is not a folder, nor a hub id such as org/model; check the path"
+            ) from error
+        except (EntryNotFoundError, OSError) as error:
             kind = MissingFileError if isinstance(error, EntryNotFoundError) else ValueError
             raise kind(
                 f"{self.name} is not a local folder, and the hub did not supply its {file}: {error}"
