@@ -80,13 +80,22 @@ def test_a_wrong_output_fails(command, known_limits, monkeypatch, capsys):
         (["--plot", "times.txt"], "ends in .png"),
         (["--plot", "absent/times.png"], "a folder that exists"),
         (["--main-loop", "hopper"], "does not run on cpu"),
-        (["--shapes", "40,32,4,2"], "40"),
+        (["--shapes", "64,32,4,2", "40,32,4,2"], "in --shapes 40,32,4,2, the hidden size H is 40"),
+        (["--shapes", f"{2**24},{2**20},4096,2"], "out of memory"),  # more than can be addressed
     ],
 )
 def test_bench_errors_are_one_line(arguments, message, known_limits, capsys):
     assert cli.main([*BENCH, *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_plot_that_cannot_be_saved_is_an_error_of_one_piece(known_limits, tmp_path, monkeypatch):
+    (link := tmp_path / "times.png").symlink_to(tmp_path / "absent/times.png")
+    pieces = []
+    monkeypatch.setattr(sys.stderr, "write", pieces.append)
+    assert cli.main([*BENCH, "--plot", str(link)]) == 2
+    assert pieces[-1].startswith("epmoe: error:") and pieces[-1].endswith("times.png'\n")
 
 
 def test_doctor_names_the_kernels_that_run(capsys):

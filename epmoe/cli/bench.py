@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from epmoe import supports
 from epmoe.cli import plot, timing, workload
 from epmoe.cli.measure import Row, measure_family
 from epmoe.cli.workload import Dense, Shape
@@ -34,6 +35,9 @@ def run(options: argparse.Namespace, device: torch.device) -> int:
         plot.check(options.plot)
     for family in options.families:  # refuse now, not after minutes
         find_main_loop(options.main_loop, FAMILIES[family], device)
+        for shape in options.shapes or ():
+            if reason := supports(family, *shape, device=device)[1]:
+                raise ValueError(f"in --shapes {shape}, {reason}")
     torch.manual_seed(0)
     machine = timing.machine(device)
     bandwidth, rate = timing.copy_bandwidth(device), timing.product_rate(device)

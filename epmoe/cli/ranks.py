@@ -19,6 +19,7 @@ from epmoe.limits import MAX_RANKS
 Command = Callable[[argparse.Namespace, torch.device], int]
 
 USAGE_ERROR = 2
+_NO_HOST_MEMORY = "can't allocate memory"  # torch has an exception for this only on a GPU
 
 
 def positive(text: str) -> int:
@@ -88,12 +89,16 @@ def _run_rank(
             status = _complain(str(error)) if on_node[0] == 0 else USAGE_ERROR
         dist.all_reduce(torch.zeros(1))  # rank 0 has printed before any rank exits
         return status
-    except (ValueError, ImportError, GroupError) as error:
+    except (ValueError, ImportError, OSError, GroupError) as error:
         return _complain(str(error))
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and _NO_HOST_MEMORY not in str(error):
+            raise
+        return _complain(f"out of memory; use fewer tokens or a smaller layer ({error})")
     finally:
         dist.destroy_process_group()
 
 
 def _complain(message: str) -> int:
-    print(f"epmoe: error: {message}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"epmoe: error: {message}\n")  # in one piece, since other ranks write too
     return USAGE_ERROR
