@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from epmoe.comm.inputs import Inputs
-from epmoe.errors import check_tensor, check_type
+from epmoe.errors import address_of, check_tensor, check_type
 from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
 from epmoe.formats.tensors import Allocator
 from epmoe.kernels.launch import aligned, writable
@@ -138,6 +138,9 @@ def check_call(layer: Signature, given: Arguments) -> tuple[Call, Result]:
         logits = flat("router_logits", logits, (num_experts,), FLOAT_DTYPES)
     if padding is not None:
         padding = flat("is_padding", padding, (), [torch.bool])
+    for part in (*tokens, logits, ids, weights, padding, out):
+        if isinstance(part, Tensor) and type(part) is not Tensor:
+            address_of(part)
     inputs, unit_scale = (tokens, logits, ids, weights, padding), isinstance(x, Inputs)
 
     if not do_finalize:

@@ -90,6 +90,17 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}; move it to {device}")
 
 
+def address_of(tensor: Tensor) -> int:
+    """Where there is no memory, torch counts from the address 0."""
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        raise TypeError(
+            f"got a {type(tensor).__name__} that has no memory of its own; pass a plain tensor, "
+            "such as a DTensor's to_local() or a collective's wait()"
+        )
+    return address
+
+
 def _holds_codes(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 and dtype != torch.bool
 

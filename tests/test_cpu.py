@@ -9,7 +9,6 @@ import torch
 from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import epmoe
 from epmoe import reference
@@ -281,18 +280,6 @@ def test_masked_batches_ignore_the_default_device():
     with torch.device("meta"):
         y = experts.masked(x, counts)
     assert same_bits(y, experts.masked(x, counts))
-
-
-@needs_kernels
-@pytest.mark.parametrize("part", ["x", "ids", "weights"])
-@pytest.mark.parametrize("first", [0, 8])
-def test_a_tensor_without_memory_is_refused(part, first):
-    case = Case("nvfp4")
-    layer, batch = case.layer(HOST), case.batch(12)
-    wrapped = batch._replace(**{part: AsyncCollectiveTensor(getattr(batch, part))})
-    with pytest.raises(TypeError, match="AsyncCollectiveTensor that has no memory"):
-        layer(wrapped.x[first:], topk_ids=wrapped.ids[first:], topk_weights=wrapped.weights[first:])
-    case.verify(batch.through(layer), batch)
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from cases import Case, probe_weights
+from cases import Backend, Case, probe_weights
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from epmoe import (
     ExpertGroup,
@@ -464,3 +465,14 @@ def test_an_expert_map_with_one_wrong_entry_is_refused(placement, data):
     slots[id] = data.draw(st.integers(-3, len(held) + 1).filter(lambda slot: slot != slots[id]))
     arguments = (len(held), len(slots), None, torch.tensor(slots))
     assert_refused("expert_map names the slots", f"{len(held)} local", held_experts, *arguments)
+
+
+@pytest.mark.parametrize("part", ["x", "ids", "weights"])
+@pytest.mark.parametrize("first", [0, 8])
+def test_a_tensor_without_memory_is_refused(where, part, first):
+    case = Case("nvfp4", H=32, I=16)
+    layer, batch = case.layer(Backend(where, None)), case.batch(12).to(where)
+    wrapped = batch._replace(**{part: AsyncCollectiveTensor(getattr(batch, part))})
+    with pytest.raises(TypeError, match="AsyncCollectiveTensor that has no memory"):
+        layer(wrapped.x[first:], topk_ids=wrapped.ids[first:], topk_weights=wrapped.weights[first:])
+    case.verify(batch.through(layer), batch.to("cpu"))

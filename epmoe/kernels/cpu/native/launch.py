@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from epmoe.errors import address_of
 from epmoe.formats import Format
 from epmoe.kernels import cpu
 from epmoe.kernels.cpu.native import compiler
@@ -114,18 +115,7 @@ def _flatten(arguments: tuple[Any, ...], traits: list[Any], numbers: list[float]
             _flatten(each, traits, numbers)
         else:
             traits.append(each.dtype)
-            numbers.append(_address(each))
-
-
-def _address(tensor: Tensor) -> int:
-    """Where there is no memory, torch counts from the address 0."""
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
-        raise TypeError(
-            f"got a {type(tensor).__name__} that has no memory of its own; pass a plain tensor, "
-            "such as a DTensor's to_local() or a collective's wait()"
-        )
-    return address
+            numbers.append(address_of(each))
 
 
 def _received(code: Code, argument: Any, places: Iterator[int]) -> Any:
