@@ -73,13 +73,10 @@ class Gemms(NamedTuple):
     widest: int
     fc1: BoundGemm
     fc2: BoundGemm
-    granule: int
 
 
 def _bind(fc1: Matrices, fc2: Matrices, share: Share, first: MainLoop, second: MainLoop) -> Gemms:
-    return Gemms(
-        first.widest, first.bind(fc1, share, False), second.bind(fc2, share, True), first.granule
-    )
+    return Gemms(first.widest, first.bind(fc1, share, False), second.bind(fc2, share, True))
 
 
 class Compute:
@@ -127,7 +124,7 @@ class Compute:
 
     def run(self, inbox: Inbox, gemms: Gemms) -> None:
         (order, _, middle), operand = inbox.workspace, self.fc1.packing.operand
-        plan.fill(inbox, gemms.widest, min(gemms.granule, gemms.widest))
+        plan.fill(inbox, gemms.widest)
         x = self._operand(inbox, operand)
         rounded = middle.overlaid(operand)
         twice = self.family.intermediate.quantized and self.fc1.out_format is None

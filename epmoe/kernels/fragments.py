@@ -44,7 +44,7 @@ class Fragments:
     """Scales are int16 [warp, quad, blocks of a step]: a byte for each row half."""
 
     format: Format
-    decode: Any  # words [vectors, 32, 4, 4] and scales [1, 32, 1, part], to pairs of bf16 [64, 32]
+    decode: Any  # words [vectors, 32, 4, 4] and scales [1, 32, 1, part], to bf16 [64, 64]
     gain: float = 1.0
     operand = BF16
 
@@ -111,9 +111,9 @@ def _placed(bits: int, device: torch.device) -> Tensor:
 
 @triton.jit
 def _block(values: tl.tensor) -> tl.tensor:
-    """From the order (warp, quad, lane, part, column_half, row_half). It only renames."""
-    values = tl.reshape(values, (4, 8, 4, 4, 2, 2))
-    return tl.reshape(tl.permute(values, (0, 5, 1, 3, 4, 2)), (64, 32))
+    """From the order (warp, quad, lane, part, column_half, row_half, element). It only renames."""
+    values = tl.reshape(values, (4, 8, 4, 4, 2, 2, 2))
+    return tl.reshape(tl.permute(values, (0, 5, 1, 3, 4, 2, 6)), (64, 64))
 
 
 @triton.jit
@@ -129,7 +129,7 @@ def _decode_e2m1(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
         ptx.scale_pair(words << 6 & _E2M1_IN_PLACE, upper),
         ptx.scale_pair(last & _E2M1_IN_PLACE, lower),
     )
-    return _block(tl.permute(tl.join(left, right), (0, 1, 2, 3, 5, 4)))
+    return _block(tl.permute(tl.join(left, right), (0, 1, 2, 3, 6, 5, 4)))
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def _decode_mxfp8(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     upper, lower = ptx.halves(ptx.spread_bytes(scales) * 128)
     last = (words << 4 & (_E4M3_IN_PLACE ^ 0x07000700)) | (words >> 4 & 0x07000700)
     both = tl.join(ptx.scale_pair(words & _E4M3_IN_PLACE, upper), ptx.scale_pair(last, lower))
-    return _block(tl.permute(both, (1, 2, 3, 0, 4)))
+    return _block(tl.permute(both, (1, 2, 3, 0, 5, 4)))
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from epmoe.kernels.fragments import DECODED
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.narrowing import Narrowed
 from epmoe.kernels.packing import Packing, Plain
-from epmoe.kernels.plan import GRANULE
 from epmoe.kernels.problem import Problem
 
 BoundGemm = Callable[[Tensor, Problem], None]  # takes the tiles first
@@ -55,11 +54,6 @@ class MainLoop(ABC):
     @abstractmethod
     def widest(self) -> int:
         """The most tokens in a tile."""
-
-    @property
-    def granule(self) -> int:
-        """Tiles are best cut at multiples of this."""
-        return GRANULE
 
     @abstractmethod
     def bind(self, matrices: Matrices, share: Share, settled: bool) -> BoundGemm:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from epmoe.kernels.inbox import Inbox
 
 GRANULE = 16  # every tile but an expert's last is a multiple of this
+_GRANULE = tl.constexpr(GRANULE)
 _BLOCK = 1024  # routes that a program handles at a time
 _FEW = 64  # up to here one warp is quicker, since it needs no barriers
 _MAX_PROGRAMS = 64
@@ -121,20 +122,19 @@ def _count_kernel(
 
 
 @triton.jit
-def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, cut: tl.tuple) -> None:
+def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, widest: tl.tensor) -> None:
     """Split each expert's places evenly over as few tiles as hold them.
 
     Tiles cut to the GEMM's widths pad less, but on an H100 took 5 to 20% longer for many tokens.
     """
     expert = tl.arange(0, counts.shape[0])
-    widest, granule = cut
     number = tl.cdiv(counts, widest)
     records = tiles + 4 * (2 + tl.cumsum(number, 0) - number)
-    granules = tl.cdiv(counts, granule)
+    granules = tl.cdiv(counts, _GRANULE)
     each, extra = granules // tl.maximum(number, 1), granules % tl.maximum(number, 1)
     for j in range(tl.program_id(0), tl.max(number), tl.num_programs(0)):
-        first = granule * (j * each + tl.minimum(j, extra))
-        size = tl.minimum(granule * (each + (j < extra)), counts - first)
+        first = _GRANULE * (j * each + tl.minimum(j, extra))
+        size = tl.minimum(_GRANULE * (each + (j < extra)), counts - first)
         tl.store(records + 4 * j, expert, j < number)
         tl.store(records + 4 * j + 1, starts + first, j < number)
         tl.store(records + 4 * j + 2, size, j < number)
@@ -144,7 +144,7 @@ def _write_tiles(tiles: tl.tensor, counts: tl.tensor, starts: tl.tensor, cut: tl
         tl.store(tiles + cell, tl.where(cell == 2, tl.sum(number), places))
 
 
-@triton.jit(do_not_specialize=["ids", "padding", "experts", "rows", "stride", "widest", "granule"])
+@triton.jit(do_not_specialize=["ids", "padding", "experts", "rows", "stride", "widest"])
 def _place_kernel(
     ids: tl.tensor,
     padding: tl.tensor,
@@ -157,7 +157,6 @@ def _place_kernel(
     load: tl.tensor,
     stride: tl.tensor,
     widest: tl.tensor,
-    granule: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     BINS: tl.constexpr,
@@ -179,7 +178,7 @@ def _place_kernel(
             before += tl.sum(tl.where(other < program, theirs, 0), 0)
     starts = tl.cumsum(counts, 0) - counts
     if tl.program_id(1) == 1:
-        _write_tiles(plan.tiles, counts, starts, (widest, granule))
+        _write_tiles(plan.tiles, counts, starts, widest)
         if load is not None:  # lanes may count at the same time
             wanted = (counts > 0) & (program == 0)
             tl.atomic_add(load + expert, counts.to(tl.int64), wanted, "relaxed")
@@ -214,14 +213,14 @@ def _kernels(top_k: int, bins: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
     )
 
 
-def fill(inbox: "Inbox", widest: int, granule: int = GRANULE) -> None:
-    """A tile has at most `widest` places, a multiple of `granule`, which is one of `GRANULE`."""
+def fill(inbox: "Inbox", widest: int) -> None:
+    """`widest`, the most places in a tile, is a multiple of `GRANULE`."""
     routes, segments, expected = inbox.routes, inbox.segments, inbox.expected
     plan, (rows, top_k) = inbox.workspace.plan, routes.ids.shape
     _, most, bins = plan.counts.shape
     few, alone, count, place = _kernels(top_k, bins)
     stride = inbox.returns.stride(0)
-    arguments = (*routes, segments, rows, plan, inbox.peers, inbox.load, stride, widest, granule)
+    arguments = (*routes, segments, rows, plan, inbox.peers, inbox.load, stride, widest)
     programs, every = min(count_programs(expected), most), is_compiling()
     surely_few = segments is None and rows * top_k <= _FEW
     if surely_few:

@@ -43,7 +43,8 @@ def _multiply(
         scales = problem.scales + at * problem.scale_count + tl.arange(0, problem.scale_count)
         words = tl.reshape(words, (problem.vectors, 32, 4, 4))
         weights = problem.decode(words, for_each_part(tl.load(scales)))
-        weights = ptx.unpacked(weights, problem.operand.bits)
+        if problem.operand.bits == 8:
+            weights = ptx.word_bytes(weights)
     if problem.x_scales is None:
         return ptx.dot(weights, tl.trans(x), total)
     else:  # a step is one block of scales

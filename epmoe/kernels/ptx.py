@@ -233,22 +233,22 @@ def halves(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def scale_pair(word: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """Both bf16 of an int32 times a bf16 factor."""
+    """Both bf16 of an int32 times a bf16 factor, on a new last axis."""
     if INTERPRETED:
         low, high = halves(word)
-        low = narrow(widen(low) * widen(factor), tl.bfloat16).to(tl.uint16, bitcast=True)
-        high = narrow(widen(high) * widen(factor), tl.bfloat16).to(tl.uint16, bitcast=True)
-        return low.to(tl.int32) | high.to(tl.int32) << 16
+        scaled = tl.join(widen(low) * widen(factor), widen(high) * widen(factor))
+        return narrow(scaled, tl.bfloat16)
     else:
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 both, zero; mov.b32 both, {$2, $2}; mov.b32 zero, 0x80008000;
-            fma.rn.bf16x2 $0, $1, both, zero; }""",
-            "=r,r,h",
+        low, high = tl.inline_asm_elementwise(
+            """{ .reg .b32 both, zero; mov.b32 both, {$3, $3}; mov.b32 zero, 0x80008000;
+            fma.rn.bf16x2 both, $2, both, zero; mov.b32 {$0, $1}, both; }""",
+            "=h,=h,r,h",
             [word, factor],
-            tl.int32,
+            (tl.bfloat16, tl.bfloat16),
             True,
             1,
         )
+        return tl.join(low, high)
 
 
 @triton.jit
@@ -348,14 +348,11 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, choices: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def unpacked(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Rows of int32 to the bf16 or the bytes that they hold. It only renames registers."""
-    if BITS == 16:
-        even, odd = halves(words)
-    else:
-        even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
-        odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
-    return tl.reshape(tl.join(even, odd), (words.shape[0], 32 // BITS * words.shape[1]))
+def word_bytes(words: tl.tensor) -> tl.tensor:
+    """Rows of int32 to their bytes."""
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))
 
 
 @triton.jit

@@ -67,9 +67,6 @@ def accumulate(
     N: gl.constexpr = len(PIECES)
     UNITS: gl.constexpr = T.steps * T.blocks
     BITS: gl.constexpr = problem.operand.bits
-    # Left alone, ptxas issues most of a unit only after the decoding that is to overlap it. On an
-    # H100, preventing that gains 2% for wide tiles and costs as much for narrow ones.
-    ORDERED: gl.constexpr = T.widths[-1] > 64
     totals: gl.tuple = ()
     for i in gl.static_range(T.blocks * N):
         zeros = gl.full((64, PIECES[i % N][1]), 0, gl.float32, mma_layout(PIECES[i % N][1], BITS))
@@ -81,28 +78,25 @@ def accumulate(
     for left in range(gl.maximum(turns, 1), 0, -1):
         following, parity = advanced((stage, parity), T)
         for unit in gl.static_range(UNITS):
-            values = ptx.unpacked(weights, BITS)
-            if BITS == 8:
-                values = values.to(gl.float8e4nv, bitcast=True)
             for i in gl.static_range(N):
-                a = gl.convert_layout(values, _operand_layout(PIECES[i][1], BITS), True)
+                a = (
+                    weights
+                    if BITS == 16
+                    else ptx.word_bytes(weights).to(gl.float8e4nv, bitcast=True)
+                )
+                a = gl.convert_layout(a, _operand_layout(PIECES[i][1], BITS), True)
                 step = stage * T.steps + unit // T.blocks
                 b = token_rows(ring, step, PIECES[i][0], PIECES[i][1], BITS)
                 total = hopper.warpgroup_mma(a, b.permute((1, 0)), totals[0], is_async=True)
                 totals = totals[1:] + (total,)  # they take turns at the front
-            if ORDERED:
-                ptx.keep_order()
             # After the last stage this reads whatever is there, and nothing multiplies it.
             if unit + 2 == UNITS:
                 mbarrier.wait(ring.full.index(following), parity, left > 1)
             source = stage if unit + 2 < UNITS else following
             later = _read_unit(problem, ring, source, (unit + 2) % UNITS, T, INDEX)
-            # The unit before has ended, so its registers can take the next.
-            packed = hopper.warpgroup_mma_wait(N, deps=packed)
+            if unit > 0:  # the unit before has ended, so its registers can take the next
+                hopper.warpgroup_mma_wait(N, deps=(packed[0],))
             weights, packed = problem.decode(*packed), later
-        weights = hopper.warpgroup_mma_wait(N, deps=(weights,))
-        if ORDERED:
-            ptx.keep_order()
         # With a `wgmma` in flight across the loop's edge, ptxas would wait after every one.
         totals = hopper.warpgroup_mma_wait(0, deps=totals + (weights,))[:-1]
         release(ring, stage)

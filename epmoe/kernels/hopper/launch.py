@@ -27,7 +27,6 @@ def _role(
     problem: Problem,
     maps: ring.Maps,
     stages: ring.Ring,
-    prefetch_bytes: gl.tensor,
     T: Tiling,
     ROLE: gl.constexpr,
 ) -> None:
@@ -35,8 +34,6 @@ def _role(
     if ROLE == 0:
         loader.load(tiles, problem, maps, stages, T)
     else:
-        if T.early and ROLE == 1:  # it is idle, and the loader would lose a microsecond
-            loader.prefetch(tiles, problem, prefetch_bytes, T)
         multiplier.multiply(tiles, problem, stages, T, ROLE - 1)
 
 
@@ -51,13 +48,12 @@ def _hopper_gemm(
 ) -> None:
     maps = ring.Maps(words, scales)
     stages = ring.allocate(problem, maps, T)
-    if not T.early:
+    if T.early:
+        loader.prefetch(tiles, problem, prefetch_bytes, T)
+    else:
         ptx.follow_previous_kernel()
     gl.warp_specialize(
-        [
-            (_role, (tiles, problem, maps, stages, prefetch_bytes, T, i))
-            for i in (0, 1, 2)[: T.multipliers + 1]
-        ],
+        [(_role, (tiles, problem, maps, stages, T, i)) for i in (0, 1, 2)[: T.multipliers + 1]],
         [4] * T.multipliers,
         [T.registers] * T.multipliers,
     )
@@ -104,16 +100,9 @@ class Hopper(MainLoop):
     def widest(self) -> int:
         return self.tiling.widths[-1]
 
-    @property
-    def granule(self) -> int:
-        return self.tiling.granule
-
     def bind(self, matrices: Matrices, share: Share, settled: bool) -> BoundGemm:
         tiling = tilings.fitted(self.tiling, matrices)
-        kernel, programs = (
-            _kernel(tiling._replace(early=settled, granule=0)),
-            share.sms * tiling.programs,
-        )
+        kernel, programs = _kernel(tiling._replace(early=settled)), share.sms * tiling.programs
         if matrices.packing.decode is None or matrices.scales is None:
             words, scales = _map_to_multiply(matrices.words, tiling), None
         else:

@@ -95,7 +95,7 @@ def _start_tokens(
     for s in gl.static_range(T.steps):
         for i in gl.static_range(len(PIECES)):
             # A large piece repeats the last token instead: a thread has too few predicates.
-            wanted = sources[i][1] if i == len(PIECES) - 1 and PIECES[i][1] <= 64 else None
+            wanted = sources[i][1] if PIECES[i][1] == T.box else None
             if left is not None:
                 inside = 64 * s + column < left
                 wanted = inside if wanted is None else wanted & inside

@@ -26,7 +26,6 @@ class Tiling(NamedTuple):
     programs: int = 1  # on each SM
     band: int = 1  # see `problem.locate`
     chunk: int = 128  # the most tokens that the epilogue transposes at once
-    granule: int = GRANULE  # see `MainLoop.granule`
     early: bool = False  # only tokens and their scales wait for the kernel before
     stages: int = 0  # filled in by `fitted`
 
