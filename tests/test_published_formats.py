@@ -189,6 +189,25 @@ def test_llama4_as_modelopt_stacks_it(tmp_path, name, tolerance):
         assert_rows(got, want.float(), tolerance)
 
 
+def test_stacked_nvfp4_with_a_global_scale_each_for_gate_and_up(tmp_path):
+    model = tiny_models.build("llama4_text", torch.bfloat16)
+    quantizers.export_with_modelopt(model, tmp_path, CHECKPOINTS["modelopt-nvfp4"][1])
+    before, stored = load(tmp_path), tensors_of(tmp_path)
+    factors = 2.0 ** torch.arange(2 * before.num_experts).view(-1, 2)
+    names = [n for n in stored if n.endswith(("up_proj_weight_scale_2", "up_proj_input_scale"))]
+    edit_tensors(tmp_path, {name: stored[name].reshape(-1, 1) * factors for name in names})
+    after = load(tmp_path)
+    assert after.token_scale == before.token_scale * factors.max()
+    wanted, got = before.experts.dequantize(), after.experts.dequantize()
+    for half in (0, 1):
+        assert torch.equal(got[half], wanted[half] * factors[:, half, None, None])
+    assert torch.equal(got[2], wanted[2])
+    factors[1, 1] = torch.nan
+    edit_tensors(tmp_path, {n: factors.clone() for n in names if n.endswith("_2")})
+    with pytest.raises(ValueError, match="gate_up_proj_weight_scale_2 is nan"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("kind", "transposed"), [("qwen3_vl_moe", False), ("qwen3_vl_moe", True), ("step3p7", False)]
 )

@@ -1,7 +1,7 @@
 """Reads experts one at a time, into one orientation whatever the checkpoint's."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -46,8 +46,10 @@ class StoredExperts:
         found = []
         for name in layout.projections:
             sides = (H, I) if name == layout.down else first
+            half = 0 if name == layout.gate == layout.up else None
+            stored = name.format(e=e)
             found.append(
-                Projection(self.tensors, name.format(e=e), *sides, stack, index, layout.transposed)
+                Projection(self.tensors, stored, *sides, stack, index, layout.transposed, half)
             )
         return found
 
@@ -82,9 +84,10 @@ class StoredExperts:
         if not (self.encoding and self.encoding.input_scale and self.is_calibrated()):
             return None
         scales = [
-            multiplier(self.encoding, projection, self.encoding.input_scale)
+            multiplier(self.encoding, part, self.encoding.input_scale)
             for e in range(self.count)
-            for projection in self.projections(e)
+            for whole in self.projections(e)
+            for part in ([whole] if whole.half is None else [whole, replace(whole, half=1)])
         ]
         return torch.stack(scales).view(self.count, -1)
 
@@ -108,10 +111,12 @@ class StoredExperts:
             )
         weight = self._weight(fused)
         for half, rows in enumerate(self._split(fused.rows)):
-            scale = weight.scale
+            scale, factor = weight.scale, weight.global_scale
             if scale is not None and scale.dim():
                 scale = scale[self._split(len(scale))[half]]
-            yield _contiguous(Weight(weight.data[rows], scale, weight.global_scale))
+            if half and factor and self.encoding and (suffix := self.encoding.global_scale):
+                factor = multiplier(self.encoding, replace(fused, half=half), suffix)
+            yield _contiguous(Weight(weight.data[rows], scale, factor))
 
     def _split(self, rows: int) -> tuple[slice, slice]:
         """Which rows of a fused tensor are the gate's, and which are up's."""

@@ -19,6 +19,7 @@ class Projection:
     stack: Shape  # (E,) if the tensors hold all experts, else ()
     index: int | None  # into that stack
     transposed: bool
+    half: int | None = None  # if it is gate and up together: whose scalars are meant
 
     def stored_shape(self, *sides: int) -> Shape:
         return (*self.stack, *(reversed(sides) if self.transposed else sides))
@@ -33,8 +34,13 @@ class Projection:
         return self.tensors.shape(self.name + suffix) in ((), (1,), self.stack)
 
     def scalar(self, suffix: str) -> torch.Tensor:
-        """Float32 []. A stack has one number for each expert, or one for all."""
-        name = self.name + suffix
+        """Float32 []. A stack has one number for each expert, or one for all.
+
+        Gate and up together may also have one each.
+        """
+        name, pairs = self.name + suffix, (*self.stack, 2)
+        if self.half is not None and self.tensors.shape(name) == pairs:
+            return self.tensors.read_floats(name, pairs, self.index).float()[self.half]
         shape = self.tensors.shape(name) if self.has_scalar(suffix) else self.stack
         index = self.index if shape == self.stack else None
         return self.tensors.read_floats(name, shape, index).float().reshape(())
