@@ -29,12 +29,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--newest-triton", metavar="FOLDER", help="holds another release of Triton")
+    parser.addoption("--interpret-hopper", action="store_true", help="in every test of a backend")
 
 
 def pytest_configure():
     import interpreter  # it imports Triton, so not before the lines above
 
     interpreter.quicken()
+    if not torch.cuda.is_available():
+        import interpreted_gluon
+
+        interpreted_gluon.install()
 
 
 def pytest_runtest_setup(item):
@@ -61,16 +66,34 @@ def where(request, device, monkeypatch):
     return _torch_back_end(monkeypatch) if request.param == "torch" else device
 
 
-@pytest.fixture(params=["torch", "portable", pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.fixture
+def hopper(device, monkeypatch):
+    """The Hopper kernels, on such a GPU or on the model of one."""
+    import machine
+    from cases import Backend
+
+    from epmoe.compute import MAIN_LOOPS
+
+    if device.type == "cpu":
+        machine.chance.seed(0)
+        monkeypatch.setattr(MAIN_LOOPS["hopper"], "obstacle", lambda *_: None)
+    elif torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    return Backend(device, "hopper")
+
+
+@pytest.fixture(params=["torch", "portable", "hopper"])
 def backend(request, device, monkeypatch):
     """The same, with each main loop that this machine can run."""
     from cases import Backend  # it defines the kernels, so not before the lines above
 
     if request.param == "torch":
         return Backend(_torch_back_end(monkeypatch), None)
-    if request.param == "hopper" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    return Backend(device, request.param)
+    if request.param == "portable":
+        return Backend(device, "portable")
+    if device.type == "cpu" and not request.config.getoption("--interpret-hopper"):
+        pytest.skip("needs a GPU, or --interpret-hopper")
+    return request.getfixturevalue("hopper")
 
 
 @pytest.fixture(autouse=True)
