@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from epmoe.comm.inputs import Inputs
-from epmoe.errors import address_of, check_tensor, check_type
+from epmoe.errors import check_tensor, check_type, in_memory, viewed_as
 from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows
 from epmoe.formats.tensors import Allocator
-from epmoe.kernels.launch import aligned, writable
+from epmoe.kernels.launch import writable
 from epmoe.kernels.routes import ID_DTYPES
 from epmoe.kernels.workspace import LayerShape, allocator
 from epmoe.limits import MAX_ROUTES
 from epmoe.staging.megamoe import packed_rows
-from epmoe.staging.quantized import Quantized, check_float_tokens, quantized_rows
+from epmoe.staging.quantized import Quantized, check_float_tokens, float_rows, quantized_rows
 from epmoe.unfinalized import Unfinalized
 
 Tokens = Tensor | Quantized | Inputs
@@ -42,7 +42,11 @@ class Arguments(NamedTuple):
         for part in self[:-1]:
             if part is None:
                 outline.append(None)
-            elif type(part) is Tensor and part.is_contiguous() and not part.data_ptr() % 16:
+            elif (
+                type(part) is Tensor
+                and part.is_contiguous()
+                and not (part.data_ptr() % 16 or part.is_neg())
+            ):
                 outline += (part.shape, part.dtype, part.device)
             else:
                 return None
@@ -125,7 +129,7 @@ def check_call(layer: Signature, given: Arguments) -> tuple[Call, Result]:
         """Given for each token, with x's leading dimensions or with those flattened."""
         is_flat = isinstance(tensor, Tensor) and tensor.dim() == 1 + len(last)
         check_tensor(name, tensor, (count, *last) if is_flat else (*lead, *last), dtypes, device)
-        return (tensor if is_flat else tensor.reshape(count, *last)).contiguous()
+        return in_memory((tensor if is_flat else tensor.reshape(count, *last)).contiguous())
 
     if (ids is None) != (weights is None):
         raise ValueError("got only one of topk_ids and topk_weights; pass both")
@@ -138,9 +142,6 @@ def check_call(layer: Signature, given: Arguments) -> tuple[Call, Result]:
         logits = flat("router_logits", logits, (num_experts,), FLOAT_DTYPES)
     if padding is not None:
         padding = flat("is_padding", padding, (), [torch.bool])
-    for part in (*tokens, logits, ids, weights, padding, out):
-        if isinstance(part, Tensor) and type(part) is not Tensor:
-            address_of(part)
     inputs, unit_scale = (tokens, logits, ids, weights, padding), isinstance(x, Inputs)
 
     if not do_finalize:
@@ -151,7 +152,7 @@ def check_call(layer: Signature, given: Arguments) -> tuple[Call, Result]:
         out = torch.empty((*lead, shape.hidden), dtype=dtype, device=device)
     else:
         check_tensor("out", out, (*lead, shape.hidden), [dtype], device)
-    return Call(*inputs, writable(_rows(out)), None, None, unit_scale), out
+    return Call(*inputs, writable(_rows(in_memory(out))), None, None, unit_scale), out
 
 
 def _with_staged_routing(given: Arguments) -> Arguments:
@@ -169,7 +170,7 @@ def _check_tokens(layer: Signature, x: Tokens) -> tuple[Rows, torch.Size, torch.
     if not isinstance(x, (Inputs, Quantized)):
         lead = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
         check_float_tokens(x, (*lead, hidden), device)
-        return Rows(aligned(_rows(x))), lead, x.dtype
+        return float_rows(_rows(x)), lead, x.dtype
     if layer.has_input_norm:
         raise ValueError(
             "input_norm cannot apply to quantized tokens; pass floats, or normalize before "
@@ -212,7 +213,7 @@ def copied_inputs(call: Call, given: Arguments) -> list[tuple[Tensor, Tensor]]:
     originals = (x,) if isinstance(x, Tensor) else x
     pairs = [*zip(call.tokens, originals, strict=False), *zip(call[1:5], routing, strict=True)]
     return [
-        (part.view(original.shape), original.detach().view(part.dtype))
+        (part.view(original.shape), viewed_as(original.detach(), part.dtype))
         for part, original in pairs
         if isinstance(part, Tensor)
         and isinstance(original, Tensor)

@@ -101,12 +101,31 @@ def address_of(tensor: Tensor) -> int:
     return address
 
 
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if its memory holds its negative. Kernels see only the memory."""
+    if type(tensor) is not Tensor:
+        address_of(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.is_neg() else tensor
+
+
+def check_in_place(name: str, tensor: Tensor) -> None:
+    """For a buffer that kernels must use where it lies."""
+    if in_memory(tensor) is not tensor:
+        raise ValueError(f"{name} is a negated view; pass a plain tensor, such as its clone()")
+
+
+def viewed_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of a negated view, torch refuses even the view in its own dtype."""
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
 def _holds_codes(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 and dtype != torch.bool
 
 
 def check_writable_rows(name: str, tensor: Tensor) -> None:
     """Kernels write whole rows, so these must be contiguous and must not overlap."""
+    check_in_place(name, tensor)
     rows, width = tensor.shape
     if rows and ((width > 1 and tensor.stride(1) != 1) or (rows > 1 and tensor.stride(0) < width)):
         raise ValueError(
@@ -133,6 +152,6 @@ def check_codes(
         if tensor.dtype not in (dtype, torch.uint8):
             remedies = filter(None, [f"pass {dtype} or its bytes as torch.uint8", otherwise])
             raise TypeError(f"{name} has dtype {tensor.dtype}; {', or '.join(remedies)}")
-        tensor, dtype = tensor.view(torch.uint8), torch.uint8
+        tensor, dtype = viewed_as(tensor, torch.uint8), torch.uint8
     check_tensor(name, tensor, shape, [dtype], device)
     return tensor

@@ -12,16 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from epmoe.compute import Compute
-from epmoe.errors import check_integer, check_tensor
+from epmoe.errors import check_in_place, check_integer, check_tensor, in_memory
 from epmoe.formats import BF16, Rows, Staging
 from epmoe.kernels import ptx
 from epmoe.kernels.inbox import local_inbox
-from epmoe.kernels.launch import Kernel, aligned, compile_only, uses_triton
+from epmoe.kernels.launch import Kernel, compile_only, uses_triton
 from epmoe.kernels.routes import ID_DTYPES, NOWHERE, Routes, Segments
 from epmoe.kernels.workspace import LayerShape
 from epmoe.limits import MAX_ROUTES
 from epmoe.staging.convert import Live, convert
-from epmoe.staging.quantized import Quantized, check_float_tokens, quantized_rows
+from epmoe.staging.quantized import Quantized, check_float_tokens, float_rows, quantized_rows
 
 
 @triton.jit(do_not_specialize=["counts", "experts", "most"])
@@ -56,17 +56,18 @@ class Masked:
             most, dtype = x.data.shape[1], torch.bfloat16
         else:
             check_float_tokens(x, (count, "M", hidden), device)
-            most, dtype, rows = x.shape[1], x.dtype, Rows(aligned(x.flatten(0, 1)))
+            most, dtype, rows = x.shape[1], x.dtype, float_rows(x.flatten(0, 1))
         check_tensor("masked_m", masked_m, (count,), ID_DTYPES, device)
         check_integer("E_local * M", count * most, 0, MAX_ROUTES)
         typical = most if expected_m is None else check_integer("expected_m", expected_m, 0, most)
         if out is None:
             out = torch.empty(count, most, hidden, dtype=dtype, device=device)
         check_tensor("out", out, (count, most, hidden), [dtype], device)
+        check_in_place("out", out)
         if not out.is_contiguous() or out.data_ptr() % 16:
             raise ValueError(f"out has strides {list(out.stride())}; pass a contiguous tensor")
 
-        arguments = (rows, masked_m.contiguous(), typical, out)
+        arguments = (rows, in_memory(masked_m.contiguous()), typical, out)
         if out.is_cuda and (kind := (rows.data.dtype, masked_m.dtype)) not in self._compiled:
             with compile_only():
                 self._run(*arguments)

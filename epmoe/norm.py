@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epmoe.errors import check_number, check_tensor, check_type
+from epmoe.errors import check_number, check_tensor, check_type, in_memory
 from epmoe.formats import FLOAT_DTYPES, Norm
 from epmoe.kernels.launch import aligned
 
@@ -38,7 +38,7 @@ def checked_fields(
     check_tensor(names[0], norm.weight, (hidden,), FLOAT_DTYPES, device)
     eps = check_number(names[1], norm.eps, "not negative")
     # Alignment decides how a kernel spreads a row over its threads, and so the order of its sum.
-    weight = aligned(norm.weight.detach()[None])[0]
+    weight = in_memory(aligned(norm.weight.detach()[None])[0])
     return Norm(weight, eps, check_number(names[2], norm.gain_center))
 
 

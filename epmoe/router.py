@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from epmoe.errors import check_integer, check_number, check_tensor, check_type, lookup
+from epmoe.errors import check_integer, check_number, check_tensor, check_type, in_memory, lookup
 from epmoe.formats import FLOAT_DTYPES
 from epmoe.kernels import routing
 from epmoe.kernels.cpu import routing as cpu_routing
@@ -94,7 +94,9 @@ class Router(torch.nn.Module):
         tensors = dict(weight=weight, bias=bias, e_score_correction_bias=e_score_correction_bias)
         for name, tensor in tensors.items():
             check_type(name, tensor, torch.Tensor, optional=True)
-            self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
+            self.register_buffer(
+                name, None if tensor is None else tensor.detach().contiguous().resolve_neg()
+            )
         if self.e_score_correction_bias is not None:
             self.e_score_correction_bias = self.e_score_correction_bias.float()
         if custom_routing_function is not None and not callable(custom_routing_function):
@@ -153,8 +155,9 @@ class Router(torch.nn.Module):
             raise ValueError("the router has no weight; give it one, or pass logits or ids")
         check_tensor("x", x, ("T", "H"), FLOAT_DTYPES)
         self._check_projection(len(self.weight), x.shape[1], x.device)
-        run = project if uses_triton(x) else cpu_routing.project
-        return run(x, self.weight, self.bias, self.logit_scale)
+        if uses_triton(x):
+            return project(in_memory(x), in_memory(self.weight), self.bias, self.logit_scale)
+        return cpu_routing.project(x, self.weight, self.bias, self.logit_scale)
 
     @torch.no_grad()
     def select(
@@ -165,8 +168,9 @@ class Router(torch.nn.Module):
         self._check_selection(logits.shape[1], top_k, logits.device)
         if self.custom_routing_function is not None:
             return self._select_with(self.custom_routing_function, logits, top_k, x)
-        run = routing.select if uses_triton(logits) else cpu_routing.select
-        return run(logits, top_k, self.rule, self.e_score_correction_bias)
+        if uses_triton(logits):
+            return routing.select(in_memory(logits), top_k, self.rule, self.e_score_correction_bias)
+        return cpu_routing.select(logits, top_k, self.rule, self.e_score_correction_bias)
 
     def _select_with(
         self, function: RoutingFunction, logits: torch.Tensor, top_k: int, x: torch.Tensor | None
@@ -197,7 +201,8 @@ class Router(torch.nn.Module):
             )
         if ids.dtype != torch.int32:  # an id out of range must not wrap into range
             ids = ids.long().clamp(-(2**31), 2**31 - 1).int()
-        return (weights.float() * self.routed_scaling_factor).contiguous(), ids.contiguous()
+        weights = weights.float() * self.routed_scaling_factor
+        return weights.contiguous(), in_memory(ids.contiguous())
 
     def _check_buffer(self, name: str, shape: tuple[int, ...], device: torch.device | None) -> None:
         if (tensor := self._buffers[name]) is not None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from epmoe.errors import check_integer, check_tensor, check_width
+from epmoe.errors import check_integer, check_tensor, check_width, in_memory
 from epmoe.formats import FLOAT_DTYPES
 from epmoe.kernels import finalize as kernel
 from epmoe.kernels.launch import aligned, writable
@@ -51,8 +51,8 @@ def finalize(
 
     # One token's sum must not replace a row that another has yet to read.
     overlaps = out.untyped_storage() is rows.untyped_storage()
-    target = out.new_empty(out.shape) if overlaps else writable(out)
-    routes = Routes(index.contiguous(), None, None, count)
-    terms = kernel.Terms(aligned(rows.contiguous()), routes, expert_weights.contiguous())
+    target = out.new_empty(out.shape) if overlaps else writable(in_memory(out))
+    rows, weights, index = (in_memory(each.contiguous()) for each in (rows, expert_weights, index))
+    terms = kernel.Terms(aligned(rows), Routes(index, None, None, count), weights)
     kernel.finalize(terms, norm, target, indexed=True)
     return out if target is out else out.copy_(target)

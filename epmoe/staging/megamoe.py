@@ -10,14 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epmoe.errors import check_codes, check_integer, check_tensor, check_width, check_writable_rows
+from epmoe.errors import (
+    check_codes,
+    check_in_place,
+    check_integer,
+    check_tensor,
+    check_width,
+    check_writable_rows,
+    in_memory,
+)
 from epmoe.formats import FLOAT_DTYPES, NVFP4, Rows, Staging
 from epmoe.kernels import ptx
-from epmoe.kernels.launch import Kernel, aligned, uses_triton
+from epmoe.kernels.launch import Kernel, uses_triton
 from epmoe.kernels.routes import ID_DTYPES
 from epmoe.norm import RMSNorm, checked_fields
 from epmoe.staging import row as one_row
 from epmoe.staging.convert import convert
+from epmoe.staging.quantized import float_rows
 from epmoe.staging.row import RowShape, Strided
 
 
@@ -82,7 +91,7 @@ def prepare_megamoe_nvfp4_inputs(
     """
     check_tensor("hidden_states", hidden_states, ("T", "H"), FLOAT_DTYPES)
     (tokens, hidden), device = hidden_states.shape, hidden_states.device
-    source = Rows(aligned(hidden_states))
+    source = float_rows(hidden_states)
     sink = packed_rows(x_packed, x_sf, tokens, hidden, device)
     check_tensor("topk_ids", topk_ids, (tokens, "K"), ID_DTYPES, device)
     shape = tuple(topk_ids.shape)
@@ -91,12 +100,14 @@ def prepare_megamoe_nvfp4_inputs(
     # Narrowing could turn an id that is out of range into one that is not.
     check_tensor("topk_idx_out", topk_idx_out, shape, {torch.int64, topk_ids.dtype}, device)
     check_tensor("topk_weights_out", topk_weights_out, shape, FLOAT_DTYPES, device)
+    check_in_place("topk_idx_out", topk_idx_out)
+    check_in_place("topk_weights_out", topk_weights_out)
     if is_padding is not None:
         check_tensor("is_padding", is_padding, (tokens,), [torch.bool], device)
-        is_padding = is_padding.contiguous()
+        is_padding = in_memory(is_padding.contiguous())
 
     if uses_triton(hidden_states):
-        parts = (topk_ids, topk_weights, topk_idx_out, topk_weights_out)
+        parts = (in_memory(topk_ids), in_memory(topk_weights), topk_idx_out, topk_weights_out)
         routing = tuple((part, *part.stride()) for part in parts)
         arguments = (Strided.of(source), Strided.of(sink), routing, is_padding)
         _kernel(shape[1], source.width(NVFP4))((tokens,), *arguments)
@@ -124,4 +135,4 @@ def prepare_megamoe_nvfp4_with_norm(
     sink = packed_rows(x_packed, x_sf, tokens, hidden, device)
     given = RMSNorm(norm_weight, norm_eps, gain_center)
     norm = checked_fields(("norm_weight", "norm_eps", "gain_center"), given, hidden, device)
-    convert(Rows(aligned(hidden_states)), sink, NVFP4, Staging(1.0, norm))
+    convert(float_rows(hidden_states), sink, NVFP4, Staging(1.0, norm))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from epmoe.errors import check_codes, check_number, check_tensor, check_width, lookup
+from epmoe.errors import check_codes, check_number, check_tensor, check_width, in_memory, lookup
 from epmoe.formats import FAMILIES, FLOAT_DTYPES, Family, Format, Rows, Staging
 from epmoe.kernels.launch import aligned
 from epmoe.kernels.workspace import allocator
@@ -36,7 +36,7 @@ def quantize(x: Tensor, family: str, token_scale: float | None = None) -> Quanti
             raise ValueError(f"token_scale is {token_scale}; pass None, since {fmt.name} has none")
         token_scale = check_number("token_scale", token_scale, "positive")
     data, scales, row_scales = rows = Rows.allocate(len(x), x.shape[1], fmt, allocator(x.device))
-    convert(Rows(aligned(x)), rows, fmt, Staging(token_scale))
+    convert(float_rows(x), rows, fmt, Staging(token_scale))
     data = data.view(torch.float8_e4m3fn) if fmt.bits == 8 else data
     return Quantized(data, None if scales is None else scales.view(fmt.scale_dtype), row_scales)
 
@@ -44,6 +44,11 @@ def quantize(x: Tensor, family: str, token_scale: float | None = None) -> Quanti
 def check_float_tokens(x: Tensor, shape: tuple[int | str, ...], device: torch.device) -> None:
     """Where `Quantized` tokens are the other choice."""
     check_tensor("x", x, shape, FLOAT_DTYPES, device, "pass it with its scales as epmoe.Quantized")
+
+
+def float_rows(x: Tensor) -> Rows:
+    """Checked floats [T, H], copied if kernels could not read them as they lie."""
+    return Rows(in_memory(aligned(x)))
 
 
 def quantized_rows(
@@ -64,7 +69,7 @@ def quantized_rows(
     if fmt.block:
         shape = (*lead, fmt.row_blocks(hidden))
         scales = check_codes("x.scale", x.scale, shape, fmt.scale_dtype, device, _OTHER_FORMAT)
-        scales = scales.flatten(0, -2).contiguous()
+        scales = in_memory(scales.flatten(0, -2).contiguous())
     elif x.scale is not None:
         raise ValueError(f"{fmt.name} tokens have no block scales; pass per_token_scale= instead")
     if row_scales is not None:
@@ -73,10 +78,10 @@ def quantized_rows(
         is_column = isinstance(row_scales, Tensor) and row_scales.dim() == len(lead) + 1
         wanted = (*lead, 1) if is_column else lead
         check_tensor("x.per_token_scale", row_scales, wanted, [torch.float32], device)
-        row_scales = row_scales.flatten().contiguous()
+        row_scales = in_memory(row_scales.flatten().contiguous())
     # Rows of NVFP4 are multiples of 8 bytes only, so `aligned` would copy some for nothing.
     is_dense = data.is_contiguous() and data.data_ptr() % 16 == 0
-    return Rows(data if is_dense else aligned(data), scales, row_scales)
+    return Rows(in_memory(data if is_dense else aligned(data)), scales, row_scales)
 
 
 def _token_format(family: Family) -> Format:
