@@ -36,6 +36,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "DeepseekV4": {"scoring_func": "sqrtsoftplus"},
 }
 
+_TENSORS = ("weight", "bias", "e_score_correction_bias")
 _settings = attrgetter(
     "logit_scale",
     "scoring_func",
@@ -91,14 +92,9 @@ class Router(torch.nn.Module):
     ) -> None:
         super().__init__()
         lookup("scoring_func", scoring_func, routing.SCORINGS)
-        tensors = dict(weight=weight, bias=bias, e_score_correction_bias=e_score_correction_bias)
-        for name, tensor in tensors.items():
-            check_type(name, tensor, torch.Tensor, optional=True)
-            self.register_buffer(
-                name, None if tensor is None else tensor.detach().contiguous().resolve_neg()
-            )
-        if self.e_score_correction_bias is not None:
-            self.e_score_correction_bias = self.e_score_correction_bias.float()
+        for name in _TENSORS:
+            self.register_buffer(name, None)
+        self.weight, self.bias, self.e_score_correction_bias = weight, bias, e_score_correction_bias
         if custom_routing_function is not None and not callable(custom_routing_function):
             raise TypeError(
                 f"custom_routing_function is {custom_routing_function!r}; pass a function"
@@ -113,6 +109,14 @@ class Router(torch.nn.Module):
         self.routed_scaling_factor = check_number("routed_scaling_factor", routed_scaling_factor)
         self.apply_router_weight_on_input = apply_router_weight_on_input
         self.custom_routing_function = custom_routing_function
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A tensor takes the form that kernels read, also when it replaces another."""
+        if name in _TENSORS and value is not None:
+            check_type(name, value, torch.Tensor)
+            value = value.detach().contiguous().resolve_neg()
+            value = value.float() if name == "e_score_correction_bias" else value
+        super().__setattr__(name, value)
 
     @classmethod
     def named(cls, method: str, weight: torch.Tensor | None = None, **arguments: Any) -> Self:

@@ -207,3 +207,13 @@ def test_buffers_that_are_filled_in_place_cannot_be_negated_views(where):
             staging.prepare_megamoe_nvfp4_inputs(
                 x, weights, ids, **filled | {name: negated(buffer)}
             )
+
+
+@pytest.mark.parametrize("form", [negated, torch.nn.Parameter, lambda w: w.T.contiguous().T])
+def test_a_routers_weight_may_be_replaced_by_any_view(where, form):
+    x, weight = drawn(where, T, H), drawn(where, 1, E, H)[0]
+    assigned, loaded = (epmoe.Router(torch.zeros_like(weight)) for _ in range(2))
+    assigned.weight = form(weight)
+    loaded.load_state_dict({"weight": form(weight)}, assign=True)
+    for each in (assigned, loaded):
+        assert same_bits(each.logits(x), epmoe.Router(weight).logits(x))
