@@ -47,7 +47,7 @@ def _settle(layer: Pipeline) -> None:
 def expert_load(layer: Pipeline, reset: bool) -> Tensor:
     group, counters = _group(layer), layer._connection.load
     assert counters is not None
-    with group.on_device():
+    with group.meeting():
         group.ranks.together(lambda: _settle(layer))
         counted, total = group.ranks.gather(counters.tolist()), [0] * layer.num_experts
     for team, ids in zip(group.teams.members, placement(layer).held, strict=True):
@@ -138,7 +138,7 @@ def _transfers(old: Placement, new: Placement) -> list[tuple[int, int, int, int]
 @torch.inference_mode()
 def move_experts(layer: Pipeline, wanted: Slots) -> None:
     group, old = _group(layer), placement(layer)
-    with group.on_device():
+    with group.meeting():
         _move(layer, group, old, _agreed_move(layer, group, old, wanted))
 
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -159,3 +160,25 @@ def _padded_lanes(setup, rank, size):
 @pytest.mark.parametrize("setup", [PADDED])
 def test_a_refusal_sends_no_slab_that_peers_may_not_expect(setup):
     run_ranks(2, setup, _padded_lanes)
+
+
+def _collectives_after_a_refusal(setup, rank, size):
+    hasty = dist.new_group(timeout=timedelta(seconds=10))
+    for number in range(3):
+        with setup.group(process_group=hasty) as group:
+            layer = CASE.layer(setup.backend, group)
+            placement = layer.placement
+            CASE.layer(setup.backend, group)  # for the next warm-up
+            if rank == 1:
+                with pytest.raises(TypeError, match="x is a NoneType"):
+                    layer.prepare(None)
+            dist.barrier()
+            calls = [layer.expert_load, partial(layer.move_experts, placement), group.warmup]
+            with pytest.raises(epmoe.GroupError, match="rank 1 stopped on an error of its own"):
+                calls[number]()
+            dist.barrier()
+
+
+@pytest.mark.parametrize("setup", PEER)
+def test_no_rank_enters_a_collective_of_a_group_that_has_failed(setup):
+    run_ranks(2, setup, _collectives_after_a_refusal)

@@ -2,8 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Protocol, Self
@@ -177,7 +177,7 @@ class ExpertGroup:
         if is_capturing(self.device):
             raise RuntimeError("the group is not warmed up; call group.warmup() before capturing")
         try:
-            with self.on_device():
+            with self.meeting():
                 self._connect(new, self.device)
                 if self.replicas is not None:  # NCCL connects on first use, never in a capture
                     words = torch.zeros(self.replicas.size + 1, device=self.device)
@@ -189,6 +189,14 @@ class ExpertGroup:
             for seat in new:
                 seat.connection = None
             raise
+
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
+        """For collectives between the hosts. A rank that knows of a failure does not come to
+        them, so each first learns all that its device knows."""
+        self.raise_if_failed(synchronize=True)
+        with self.on_device():
+            yield
 
     def on_device(self) -> AbstractContextManager[None]:
         """torch sends objects between ranks through the current GPU."""
