@@ -357,6 +357,13 @@ def test_experts_implementation(saved, kind, where):
     assert packed() is None
 
 
+@pytest.mark.parametrize("option", ["famly", "max_token", "replicated_over"])
+def test_register_refuses_an_option_that_it_would_not_use(option):
+    with pytest.raises(ValueError, match=f"'{option}'; choose one of: max_tokens, transport"):
+        register(name="mistyped", **{option: "nvfp4"})
+    assert "mistyped" not in registry.ExpertsInterface()
+
+
 def test_experts_implementation_notices_a_new_weight_at_the_old_address():
     register()
     (model := tiny_models.build("mixtral")).set_experts_implementation("epmoe")

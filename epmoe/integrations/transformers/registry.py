@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -20,6 +21,12 @@ from epmoe.integrations.transformers.dense import DenseExperts
 _PACKED: WeakKeyDictionary[nn.Module, tuple[object, MoE]] = WeakKeyDictionary()
 # By the identity of the config that a model's layers share. Those layers keep both alive.
 _GROUPS: WeakValueDictionary[int, ExpertGroup] = WeakValueDictionary()
+# transformers' meshes decide the ranks.
+_GROUP_OPTIONS = {
+    name: parameter
+    for name, parameter in signature(ExpertGroup).parameters.items()
+    if name not in ("process_group", "replicated_over")
+}
 
 
 def register(family: str = "bf16", name: str = "epmoe", **group_options: Any) -> None:
@@ -28,6 +35,8 @@ def register(family: str = "bf16", name: str = "epmoe", **group_options: Any) ->
     `group_options` go to the `ExpertGroup` of the latter: `max_tokens`, `transport` and the like.
     """
     lookup("family", family, FAMILIES)
+    for option in group_options:  # the group is built much later, or never
+        lookup("option of the group", option, _GROUP_OPTIONS)
     ExpertsInterface.register(name, partial(_local_experts, family))
     try:
         interface = import_module("transformers.distributed.expert_parallel")
