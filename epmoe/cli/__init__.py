@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib import metadata
 
 from epmoe.cli import bench, doctor, generate, run
 from epmoe.cli.ranks import launch, positive
@@ -12,6 +13,7 @@ COMMANDS = {"run": run, "generate": generate, "bench": bench, "doctor": doctor}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="epmoe", description="Expert-parallel MoE inference.")
+    parser.add_argument("--version", action="version", version=f"epmoe {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
@@ -26,3 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(command=module.run)
     options = parser.parse_args(arguments)
     return launch(options.command, options)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("epmoe")
+    except metadata.PackageNotFoundError:  # `python -m epmoe` in a checkout
+        return "(not installed)"
