@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from test_fallback import on_a_new_triton
 
 from epmoe import MoE, cli, reference
 from epmoe.cli import doctor, plot, timing, workload
@@ -71,7 +72,7 @@ def test_a_wrong_output_fails(command, known_limits, monkeypatch, capsys):
     forward = MoE.forward
     monkeypatch.setattr(MoE, "forward", lambda *given, **named: 1.05 * forward(*given, **named))
     assert cli.main(command) == 1
-    assert "FAILED" in capsys.readouterr().out.splitlines()[-1]
+    assert "FAILED" in capsys.readouterr().out.splitlines()[2 if "doctor" in command else -1]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,34 @@ def test_doctor_says_why(capability, family, name, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     found = doctor.kernels_for(FAMILIES[family], torch.device("cuda", 0))
     assert found["name"] == name and reason in found["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "reason"),
+    [("import", "portable", "cannot be imported"), (None, "hopper", "--families bf16")],
+)
+def test_doctor_promises_no_kernels_that_it_has_not_tried(fault, name, reason, monkeypatch):
+    on_a_new_triton(monkeypatch, fault)
+    monkeypatch.setattr(doctor, "RUN_ON", ())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    found = doctor.kernels_for(FAMILIES["bf16"], torch.device("cuda", 0))
+    assert found["name"] == name and reason in found["reason"]
+
+
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore:Conversion of an array:DeprecationWarning")
+def test_doctor_says_that_a_family_has_fallen_back_and_why(monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    on_a_new_triton(monkeypatch, "results")
+    monkeypatch.setattr(doctor, "kernels_for", lambda *_, **__: {"name": "hopper", "reason": ""})
+    monkeypatch.setattr(doctor, "_TOKENS", 1)
+    for name, size in {"_E": 2, "_K": 1, "_H": 48, "_I": 32}.items():
+        monkeypatch.setattr(cli.run, name, size)
+    assert cli.main(["doctor", "--families", "nvfp4_a16"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2].startswith("ok: nvfp4_a16, portable kernels")
+    (row,) = (line for line in lines if line.startswith("nvfp4_a16 "))
+    assert row.split()[1] == "portable" and "give wrong results" in row
 
 
 @pytest.mark.gpu

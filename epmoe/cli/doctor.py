@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from epmoe import ExpertGroup
-from epmoe.cli.run import measure, seeded_layer, seeded_tokens
+from epmoe.cli.run import error_text, measure, seeded_layer, seeded_tokens
 from epmoe.cli.timing import machine
 from epmoe.comm import nvshmem
 from epmoe.comm.choice import Reach
@@ -20,6 +23,7 @@ from epmoe.selfcheck import RUN_ON, platform
 
 SUMMARY = "Say which kernels and transport this machine gets, and why, and check them."
 _TOKENS = 32  # on each rank
+_FALLBACK = "portable kernels"  # in the warning of a layer that falls back to them
 
 Report = dict[str, Any]
 
@@ -38,14 +42,21 @@ def run(options: argparse.Namespace, device: torch.device) -> int:
         print(_describe(report), end="\n\n", flush=True)
     checks = []
     for family in options.families:
-        checks.append(_check(family, ranks, device))
+        with _fallbacks() as reasons:
+            checks.append(check := _check(family, ranks, device))
+        reason = (
+            reasons[0] if reasons else kernels_for(FAMILIES[family], device, checked=True)["reason"]
+        )
+        report["kernels"][family] = {"name": check["kernels"], "reason": reason}
         if speaks:
-            print(_verdict(checks[-1]), flush=True)
+            print(_verdict(check), flush=True)
     ok = all(check["ok"] for check in checks)
     if ranks.rank == 0 and options.json:
         print(json.dumps({**report, "checks": checks, "ok": ok}), flush=True)
-    elif speaks and ranks.size < report["gpus"]:
-        print(f"\nFor the transport between GPUs, run: epmoe doctor --ranks {report['gpus']}")
+    elif speaks:  # last, since a check may have found that a family gets other kernels
+        print(f"\n{_table(report['kernels'])}", flush=True)
+        if ranks.size < report["gpus"]:
+            print(f"\nFor the transport between GPUs, run: epmoe doctor --ranks {report['gpus']}")
     return 0 if ok else 1
 
 
@@ -63,17 +74,23 @@ def _facts(ranks: Ranks, device: torch.device) -> Report:
     }
 
 
-def kernels_for(family: Family, device: torch.device) -> dict[str, str]:
+def kernels_for(family: Family, device: torch.device, checked: bool = False) -> dict[str, str]:
+    """What a layer starts with. Only building one, as a check does, shows whether it falls back."""
     if device.type != "cuda":
         if uses_triton(torch.empty(0, device=device)):
             return {"name": "portable", "reason": "TRITON_INTERPRET is set, which is very slow"}
         return {"name": "torch", "reason": f"{_why_the_cpu()}; {cpu.describe()}"}
     major, minor = capability = torch.cuda.get_device_capability(device)
-    name, reason = find_main_loop(None, family, device).name, f"compute capability {major}.{minor}"
-    if name == "portable":
+    loop, reason = find_main_loop(None, family, device), f"compute capability {major}.{minor}"
+    if loop.import_error is not None:
+        reason = f"the {loop.name} kernels cannot be imported: {loop.import_error}"
+        return {"name": "portable", "reason": reason}
+    if loop.name == "hopper" and not checked and platform(device) not in RUN_ON:
+        reason += f"; portable if their self-check fails, which --families {family.name} shows"
+    if loop.name == "portable":
         obstacle = major >= 10 and MAIN_LOOPS["blackwell"].obstacle(capability, family)
         reason = obstacle or f"{reason} is neither Hopper's nor Blackwell's"
-    return {"name": name, "reason": reason}
+    return {"name": loop.name, "reason": reason}
 
 
 def _why_the_cpu() -> str:
@@ -82,6 +99,24 @@ def _why_the_cpu() -> str:
     if torch.version.cuda is None:
         return "this torch was built without CUDA"
     return "torch finds no GPU; look at the driver and at CUDA_VISIBLE_DEVICES"
+
+
+@contextmanager
+def _fallbacks() -> Iterator[list[str]]:
+    """Collects why layers fall back. Other warnings are shown as usual."""
+    reasons: list[str] = []
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, *where: Any, **more: Any) -> None:
+        if _FALLBACK in str(message):
+            reasons.append(str(message))
+        else:
+            show(message, *where, **more)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f".*{_FALLBACK}")
+        warnings.showwarning = collect
+        yield reasons
 
 
 def _check(family: str, ranks: Ranks, device: torch.device) -> Report:
@@ -106,14 +141,16 @@ def _describe(report: Report) -> str:
             f"RDMA card: {'found' if report['rdma'] else 'none'}",
             f"NVSHMEM: {report['nvshmem_obstacle'] or 'can run'}",
         ]
-    lines += ["", f"{'family':15}{'kernels':11}why"]
-    for family, kernels in report["kernels"].items():
-        lines.append(f"{family:15}{kernels['name']:11}{kernels['reason']}")
     return "\n".join(lines)
 
 
+def _table(kernels: Report) -> str:
+    rows = {"family": {"name": "kernels", "reason": "why"}, **kernels}
+    return "\n".join(f"{family:15}{row['name']:11}{row['reason']}" for family, row in rows.items())
+
+
 def _verdict(check: Report) -> str:
-    error = "NaN" if check["max_row_error"] is None else f"{check['max_row_error']:.4f}"
+    error = error_text(check["max_row_error"])
     return (
         f"{'ok' if check['ok'] else 'FAILED'}: {check['family']}, {check['kernels']} kernels, "
         f"{check['transport']} transport ({check['transport_reason']}), max row error {error}"

@@ -176,10 +176,11 @@ def _finite(errors: list[float]) -> float | None:
     return largest if math.isfinite(largest) else None
 
 
-def _table(report: dict[str, Any]) -> str:
-    def error(value: float | None) -> str:
-        return "NaN" if value is None else f"{value:.4f}"
+def error_text(error: float | None) -> str:
+    return "NaN" if error is None else f"{error:.4f}"
 
+
+def _table(report: dict[str, Any]) -> str:
     shape = " ".join(f"{name}={size}" for name, size in report["shape"].items())
     lines = [
         f"{report['model'] or 'seeded weights'}: {shape}, {report['family']}",
@@ -190,10 +191,9 @@ def _table(report: dict[str, Any]) -> str:
     ]
     for rank, row in enumerate(report["per_rank"]):
         lines.append(
-            f"{rank:4}{row['tokens']:8}{row['experts']:9}{error(row['max_row_error']):>15}"
+            f"{rank:4}{row['tokens']:8}{row['experts']:9}{error_text(row['max_row_error']):>15}"
             f"{row['milliseconds']:11.3f}{sum(row['bytes_sent'].values()):12,}"
         )
     verdict = "ok: matches" if report["ok"] else "FAILED: differs from"
-    return "\n".join(
-        [*lines, "", f"{verdict} the reference, max row error {error(report['max_row_error'])}"]
-    )
+    lines += ["", f"{verdict} the reference, max row error {error_text(report['max_row_error'])}"]
+    return "\n".join(lines)
