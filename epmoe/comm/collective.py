@@ -4,6 +4,7 @@ It reads the sizes on the host, once in a step, so it cannot be captured. Its de
 process group's. Every step opens with a header from each rank, which also carries refusals.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -96,6 +97,42 @@ def _first(mask: Tensor, count: int) -> Tensor:
     return (~mask.flatten()).argsort(stable=True)[:count]
 
 
+class TwoExchanges(ABC):
+    """A trip as an exchange of tokens and one of results. Between them, its step is open."""
+
+    _tokens: Arrival  # set by each kind, once the step is open
+
+    def __init__(self, fabric: CollectiveFabric) -> None:
+        """Called once the peers would no longer understand a refusal."""
+        self._fabric = fabric
+        fabric.open_steps += not is_compiling()
+        self._inbox: Inbox | None = None
+        self._results: Arrival | None = None
+
+    def receive(self) -> Inbox:
+        self._inbox = self._open_tokens(self._tokens())
+        return self._inbox
+
+    def send(self) -> None:
+        if self._inbox is not None and self._results is None:
+            self._results = self._send_results(self._inbox)
+            self._fabric.open_steps -= not is_compiling()
+
+    def combine(self) -> Returns:
+        self.send()
+        assert self._results is not None
+        return self._open_results(self._results().view(torch.bfloat16))
+
+    @abstractmethod
+    def _open_tokens(self, arrived: Tensor) -> Inbox: ...
+
+    @abstractmethod
+    def _send_results(self, inbox: Inbox) -> Arrival: ...
+
+    @abstractmethod
+    def _open_results(self, arrived: Tensor) -> Returns: ...
+
+
 class CollectiveTransport:
     def __init__(self, layer: Agreement, fabric: CollectiveFabric) -> None:
         self._layer, self._fabric = layer, fabric
@@ -111,12 +148,12 @@ class CollectiveTransport:
         return CollectiveTrip(self._layer, self._fabric, payload, slots)
 
 
-class CollectiveTrip:
+class CollectiveTrip(TwoExchanges):
     def __init__(
         self, layer: Agreement, fabric: CollectiveFabric, payload: Tensor, slots: Tensor
     ) -> None:
         """`slots` is [R, T, K]."""
-        self._shape, self._fabric, self._live = layer.shape, fabric, slots >= 0
+        self._shape, self._live = layer.shape, slots >= 0
         wanted = self._live.any(2)
         copies, number = wanted.sum(1), torch.full_like(fabric.directory.teams, layer.number)
         mine = torch.stack([0 * number, number, copies, self._live.sum((1, 2))], 1)
@@ -126,28 +163,21 @@ class CollectiveTrip:
         sent, self._due = mine[:, 2:].T.tolist()
         received, self._back = theirs[:, 2:].T.tolist()
 
-        fabric.open_steps += not is_compiling()
+        super().__init__(fabric)
         pairs = _first(wanted, sum(sent))  # rank * T + token, for each copy
         parts = [payload[pairs % max(len(payload), 1)], as_bytes(slots.flatten(0, 1)[pairs])]
         self._tokens = fabric.exchange(torch.cat(parts, 1), sent, received)
-        self._inbox: Inbox | None = None
-        self._results: Arrival | None = None
 
-    def receive(self) -> Inbox:
-        self._inbox = opened(self._shape, self._tokens(), sum(self._back))
-        return self._inbox
+    def _open_tokens(self, arrived: Tensor) -> Inbox:
+        return opened(self._shape, arrived, sum(self._back))
 
-    def send(self) -> None:
-        if (inbox := self._inbox) is not None and self._results is None:
-            results = inbox.returns[_first(inbox.routes.ids >= 0, sum(self._back))]
-            self._results = self._fabric.exchange(as_bytes(results), self._back, self._due)
-            self._fabric.open_steps -= not is_compiling()
+    def _send_results(self, inbox: Inbox) -> Arrival:
+        results = inbox.returns[_first(inbox.routes.ids >= 0, sum(self._back))]
+        return self._fabric.exchange(as_bytes(results), self._back, self._due)
 
-    def combine(self) -> Returns:
-        self.send()
-        assert self._results is not None
-        # Results come back in the order in which their routes went out.
-        arrived, directory = self._results().view(torch.bfloat16), self._fabric.directory
+    def _open_results(self, arrived: Tensor) -> Returns:
+        """They come back in the order in which their routes went out."""
+        directory = self._fabric.directory
         count, found = self._live[0].numel(), _first(self._live, sum(self._due))
         rows = arrived.new_empty(count, directory.members.shape[1], self._shape.hidden)
         if count:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from epmoe.comm.collective import Arrival, CollectiveFabric, verdict
+from epmoe.comm.collective import Arrival, CollectiveFabric, TwoExchanges, verdict
 from epmoe.comm.fabric import Agreement, Layout
 from epmoe.comm.messages import as_bytes, from_bytes, message_bytes, opened, payloads
 from epmoe.comm.ranks import Ranks
@@ -77,11 +77,13 @@ class PaddedTransport:
         return PaddedTrip(self._layer, self._fabric, payload, routes.slots())
 
 
-class PaddedTrip:
+class PaddedTrip(TwoExchanges):
+    _fabric: PaddedFabric
+
     def __init__(
         self, layer: Agreement, fabric: PaddedFabric, payload: Tensor, entries: Tensor
     ) -> None:
-        self._layer, self._fabric, self._entries = layer, fabric, entries
+        self._layer, self._capacity, self._entries = layer, fabric.layout.capacity, entries
         (count, width), size = payload.shape, fabric.ranks.size
         slabs = payload.new_full((size, fabric.slabs[0]), _NOWHERE)
         header = torch.cat([fabric.word, torch.full_like(fabric.word, layer.number)])
@@ -89,38 +91,31 @@ class PaddedTrip:
         messages, slots = self._messages(slabs)[:, :count], fabric.directory.slots(entries)
         messages[..., :width] = payload
         messages[..., width:] = as_bytes(slots.flatten(0, 1)).unflatten(0, (size, count))
-        fabric.open_steps += not launch.is_compiling()
+        super().__init__(fabric)
         self._tokens = fabric.swap(slabs)
-        self._inbox: Inbox | None = None
-        self._results: Arrival | None = None
 
     def _messages(self, slabs: Tensor) -> Tensor:
-        shape = (self._fabric.layout.capacity, message_bytes(self._layer.shape))
+        shape = (self._capacity, message_bytes(self._layer.shape))
         return slabs[:, _HEADER : _HEADER + shape[0] * shape[1]].unflatten(1, shape)
 
-    def receive(self) -> Inbox:
-        layer, fabric, slabs = self._layer, self._fabric, self._tokens()
+    def _open_tokens(self, slabs: Tensor) -> Inbox:
+        layer, fabric = self._layer, self._fabric
         headers = from_bytes(slabs[:, :_HEADER], fabric.word.expand(1, 2))
         fabric.record(verdict(headers, layer.number))
         messages = self._messages(slabs).masked_fill(fabric.word != 0, _NOWHERE)
         expected = layer.expected(fabric.layout, len(self._entries))
-        self._inbox = opened(layer.shape, messages.flatten(0, 1), expected)
-        return self._inbox
+        return opened(layer.shape, messages.flatten(0, 1), expected)
 
-    def send(self) -> None:
+    def _send_results(self, inbox: Inbox) -> Arrival:
         fabric = self._fabric
-        if self._inbox is not None and self._results is None:
-            slabs = as_bytes(self._inbox.returns.view(fabric.ranks.size, -1))
-            if spare := fabric.slabs[1] - slabs.shape[1]:
-                slabs = pad(slabs, (0, spare))
-            self._results = fabric.swap(slabs)
-            fabric.open_steps -= not launch.is_compiling()
+        slabs = as_bytes(inbox.returns.view(fabric.ranks.size, -1))
+        if spare := fabric.slabs[1] - slabs.shape[1]:
+            slabs = pad(slabs, (0, spare))
+        return fabric.swap(slabs)
 
-    def combine(self) -> Returns:
-        self.send()
-        assert self._results is not None
+    def _open_results(self, arrived: Tensor) -> Returns:
         fabric, count, hidden = self._fabric, self._entries.numel(), self._layer.shape.hidden
-        slabs = self._results().view(torch.bfloat16)[:, : count * hidden]
+        slabs = arrived[:, : count * hidden]
         servers = fabric.directory.members[self._entries.flatten().clamp(min=0) // MAX_EXPERTS]
         route = torch.arange(count, device=fabric.device)[:, None]
         return Returns(slabs.unflatten(1, (count, hidden))[servers, route].flatten(1), fabric.word)
