@@ -1,13 +1,14 @@
 """From a checkpoint's layer to the arguments of `MoE`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
 
-from epmoe.checkpoints import Checkpoint, CheckpointLayer, open_layer
+from epmoe.checkpoints import Checkpoint, open_layer
+from epmoe.checkpoints.routed import RoutedLayer
 from epmoe.comm.group import ExpertGroup
 from epmoe.errors import check_type, lookup
 from epmoe.experts import Experts
@@ -33,28 +34,10 @@ def load_layer(
     group: ExpertGroup | None,
     device: torch.device | str | None,
 ) -> dict[str, Any]:
-    """Experts are read, quantized and packed one at a time."""
     target = checked_target(family, group, device)
     source = open_layer(model, layer)
     family = family or source.family
-    calibration = None
-    if FAMILIES[family].takes_scales_of(source.weight_format):
-        calibration = source.input_scales()
-
-    ids = range(source.num_experts) if group is None else group.local_experts(source.num_experts)
-    if ids:  # before the config's sizes are allocated
-        source.check_shapes(ids[0])
-    experts = Experts.from_each(
-        _read_each(source, ids, f"Layer {layer}", quiet=group is not None and group.rank > 0),
-        (len(ids), source.intermediate, source.hidden),
-        family,
-        target,
-        activation=source.activation,
-        limit=source.limit,
-        columns=slice(None) if group is None else group.local_columns(source.intermediate, family),
-    )
-    if calibration is not None:
-        experts = experts.calibrated(calibration[0], calibration[1][list(ids)])
+    experts = load_experts(source, family, group, target)
 
     shared = None
     if source.shared_family and (stored := source.shared()) is not None:
@@ -78,9 +61,39 @@ def load_layer(
     }
 
 
+def load_experts(
+    source: RoutedLayer, family: str, group: ExpertGroup | None, target: torch.device
+) -> Experts:
+    """This rank's routed experts. They are read, quantized and packed one at a time."""
+    calibration = None
+    if FAMILIES[family].takes_scales_of(source.weight_format):
+        calibration = source.input_scales()
+
+    ids = range(source.num_experts) if group is None else group.local_experts(source.num_experts)
+    if ids:  # before the config's sizes are allocated
+        source.check_shapes(ids[0])
+    experts = Experts.from_each(
+        _read_each(source, ids, group),
+        (len(ids), source.intermediate, source.hidden),
+        family,
+        target,
+        activation=source.activation,
+        limit=source.limit,
+        columns=slice(None) if group is None else group.local_columns(source.intermediate, family),
+    )
+    if calibration is not None:
+        experts = experts.calibrated(calibration[0], calibration[1][list(ids)])
+    return experts
+
+
+def progress(items: Iterable[Any], group: ExpertGroup | None, **options: Any) -> tqdm:
+    """A bar on rank 0, which `disable=None` keeps out of anything but a terminal."""
+    is_quiet = group is not None and group.rank > 0
+    return tqdm(items, disable=is_quiet or None, **options)
+
+
 def _read_each(
-    source: CheckpointLayer, ids: Sequence[int], title: str, quiet: bool
+    source: RoutedLayer, ids: Sequence[int], group: ExpertGroup | None
 ) -> Iterator[Expert]:
-    """With a progress bar, which `disable=None` keeps out of anything but a terminal."""
-    with tqdm(ids, desc=title, unit="expert", leave=False, disable=quiet or None) as progress:
-        yield from map(source.expert, progress)
+    with progress(ids, group, desc=f"Layer {source.number}", unit="expert", leave=False) as shown:
+        yield from map(source.expert, shown)

@@ -75,6 +75,8 @@ def test_options_match_transformers(tmp_path, kind, options):
 @pytest.mark.parametrize("model_type", sorted(MODELS.keys() - {"kimi_k2"}))
 def test_defaults_are_those_of_transformers(model_type):
     step = model_type == "step3p5"  # the one text config that AutoConfig does not list
+    if not step and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers is older than the model")
     config = (transformers.Step3p7TextConfig if step else transformers.CONFIG_MAPPING[model_type])()
     for key, value in MODELS[model_type].defaults.items():
         spellings = [name for name in (key, *ALIASES.get(key, ())) if hasattr(config, name)]

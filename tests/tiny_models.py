@@ -79,13 +79,25 @@ KINDS = {
         head_dim=32,
         mlp_layer_types=["dense", "sparse"],
         share_expert_dim=48,
+        sliding_window=4,
         moe_router_scaling_factor=3.0,
         swiglu_limits=[0.0, 2.0],
         swiglu_limits_shared=[0.0, 4.0],
     ),
 }
 
+# Their experts work between two projections, so no single layer is the block.
+LATENT = {
+    "muse_spark": dict(
+        _MIXTRAL, moe_intermediate_size=INTERMEDIATE, head_dim=32, moe_hidden_size=48
+    ),
+    "nemotron_h": dict(KINDS["nemotron_h"], moe_latent_size=48),
+}
+
 _VISION = {
+    "muse_spark": dict(
+        num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2
+    ),
     "qwen3_vl_moe": dict(
         depth=1,
         hidden_size=16,
@@ -98,14 +110,23 @@ _VISION = {
         num_hidden_layers=1, hidden_size=16, num_attention_heads=2, image_size=56, patch_size=14
     ),
 }
+_TOWERS = {
+    "muse_spark": dict(
+        audio_config=dict(hidden_sizes=[8] * 4, depths=[1] * 4, out_hidden_size=HIDDEN),
+        out_hidden_size=64,
+        projector_hidden_size=16,
+    )
+}
 
 
 def build(kind, dtype=torch.float32, **overrides):
     """A model of type `kind`, the same on every call. `overrides` go into its text config."""
-    options = _COMMON | KINDS[kind] | overrides
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    options = _COMMON | (LATENT | KINDS)[kind] | overrides
     auto = transformers.AutoModelForCausalLM
     if kind in _VISION:
-        options = dict(text_config=options, vision_config=_VISION[kind])
+        options = dict(text_config=options, vision_config=_VISION[kind], **_TOWERS.get(kind, {}))
         auto = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(kind, **options)
     with torch.random.fork_rng(devices=[]):

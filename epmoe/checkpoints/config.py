@@ -44,7 +44,10 @@ class Config:
             spellings = _spellings(key)
             self._stated = {k: v for k, v in self._stated.items() if k not in spellings}
 
-        self.hidden = self._integer("hidden_size")
+        latent = self.model.latent_key
+        size_key = latent if latent and self._get(latent) is not None else "hidden_size"
+        self.is_latent = size_key == latent
+        self.hidden = self._integer(size_key)  # as the experts see it
         self.intermediate = self._integer(self.model.width_key)
         self.num_experts = self._integer("num_experts")
         self.top_k = self._integer("num_experts_per_tok", most=self.num_experts)

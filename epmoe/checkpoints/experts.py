@@ -10,7 +10,7 @@ from epmoe.checkpoints.files import Tensors
 from epmoe.checkpoints.names import Layout
 from epmoe.checkpoints.projection import Projection
 from epmoe.checkpoints.quantized import data_shape, multiplier, read_weight
-from epmoe.formats import BF16, Expert, Format, Weight
+from epmoe.formats import BF16, NVFP4, Expert, Format, Weight
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,12 @@ class StoredExperts:
     @property
     def format(self) -> Format:
         return self.encoding.format if self.encoding else BF16
+
+    @property
+    def family(self) -> str:
+        """The one that runs the experts as they were quantized."""
+        weight_only = self.format == NVFP4 and not self._is_calibrated()
+        return "nvfp4_a16" if weight_only else self.format.name
 
     def weight_names(self) -> Iterator[str]:
         bias = [self.layout.bias] if self.layout.bias else []
@@ -74,14 +80,9 @@ class StoredExperts:
         down = _contiguous(self._weight(last))
         return Expert(gate[0] if gate else None, up, down, biases, self.format.name)
 
-    def is_calibrated(self) -> bool:
-        if self.encoding is None or self.encoding.weight_only:
-            return False
-        return not self.tensors.shard_of.keys().isdisjoint(self.input_scale_names())
-
-    def input_scales(self) -> torch.Tensor | None:
-        """[E, projections], with down last; None unless the experts are calibrated."""
-        if not (self.encoding and self.encoding.input_scale and self.is_calibrated()):
+    def calibration(self) -> tuple[float, torch.Tensor] | None:
+        """The largest input scale of any gate or up, and that of each down, [E]."""
+        if not (self.encoding and self.encoding.input_scale and self._is_calibrated()):
             return None
         scales = [
             multiplier(self.encoding, part, self.encoding.input_scale)
@@ -89,7 +90,13 @@ class StoredExperts:
             for whole in self.projections(e)
             for part in ([whole] if whole.half is None else [whole, replace(whole, half=1)])
         ]
-        return torch.stack(scales).view(self.count, -1)
+        table = torch.stack(scales).view(self.count, -1)
+        return table[:, :-1].max().item(), table[:, -1].contiguous()
+
+    def _is_calibrated(self) -> bool:
+        if self.encoding is None or self.encoding.weight_only:
+            return False
+        return not self.tensors.shard_of.keys().isdisjoint(self.input_scale_names())
 
     def _names(self, *suffixes: str) -> Iterator[str]:
         for e in range(1 if self.layout.stacked else self.count):

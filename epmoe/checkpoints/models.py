@@ -43,6 +43,7 @@ class Model:
     fixed: dict[str, Any] = field(default_factory=dict)
     width_key: str = "moe_intermediate_size"
     shared_key: str | None = None  # the shared expert's width, or "n_shared_experts"
+    latent_key: str | None = None  # where it is set, the block projects tokens to this size
     limited_activation: str = "silu"  # replaces `hidden_act` wherever there is a limit
     selection_bias: bool = False
     logit_bias: bool = False
@@ -126,12 +127,21 @@ MODELS = {
         _MIXTRAL, sizes=(3072, 1536, 256, 8), fixed=_SIGMOID, selection_bias=True
     ),
     "mixtral": _MIXTRAL,
+    "muse_spark_text": Model(
+        names.MUSE_SPARK,
+        (8192, 4096, 256, 8),
+        {"hidden_act": "silu", "routed_scaling_factor": 1.0, "moe_hidden_size": 4096},
+        _SIGMOID,
+        latent_key="moe_hidden_size",
+        selection_bias=True,
+    ),
     "nemotron_h": Model(
         names.NEMOTRON,
         (4096, 7688, 8, 2),
         {**_GROUPED, "hidden_act": "relu2", "moe_shared_expert_intermediate_size": 7688},
         _SIGMOID,
         shared_key="moe_shared_expert_intermediate_size",
+        latent_key="moe_latent_size",
         selection_bias=True,
     ),
     "olmoe": replace(_QWEN, width_key="intermediate_size").like(
@@ -166,6 +176,7 @@ MODELS = {
 WRAPPERS = {
     "kimi_k25": "deepseek_v3",
     "llama4": "llama4_text",
+    "muse_spark": "muse_spark_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "step3p7": "step3p5",

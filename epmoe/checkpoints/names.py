@@ -49,6 +49,13 @@ class Naming:
     router: str = "gate"
     selection_bias: str = "gate.e_score_correction_bias"
     shared_gate: str | None = None
+    expert_norm: str | None = None
+
+    def scope(self, latent: bool) -> tuple[str, ...]:
+        """How the names that epmoe reads start. Of a latent block, it reads only the experts."""
+        if latent:
+            return (f"{self.block}experts.",)
+        return (self.block, *(self.shared.projections if self.shared else ()))
 
 
 PROJ = Layout("gate_proj", "up_proj", "down_proj")
@@ -118,3 +125,4 @@ LLAMA4 = _either(
 GPT_OSS = (
     Naming("mlp.", replace(FUSED_TRANSPOSED, interleaved=True, bias="_bias"), router="router"),
 )
+MUSE_SPARK = (Naming("mlp.", FUSED, expert_norm="experts.post_expert_norm"),)

@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint outside its MoE blocks, as floats that are read on demand."""
+"""The tensors of a checkpoint that are left to transformers, as floats that are read on demand."""
 
 import re
 import threading
@@ -81,15 +81,13 @@ def backbone(
 ) -> dict[str, Lazy]:
     """By name. Layers from `depth` on are a draft model's, and are left out too."""
     tensors, config = checkpoint.tensors, checkpoint.config
-    namings = config.model.namings
-    shared = [name for naming in namings if naming.shared for name in naming.shared.projections]
-    in_block = (*(naming.block for naming in namings), *shared)
+    ours = tuple(stem for each in config.model.namings for stem in each.scope(config.is_latent))
 
     def is_wanted(name: str) -> bool:
         if (prefix := LAYER.match(name)) is None:
             return True
         layer = int(prefix[1])
-        is_moe = layer in moe_layers and name.startswith(in_block, prefix.end())
+        is_moe = layer in moe_layers and name.startswith(ours, prefix.end())
         return layer < depth and not is_moe
 
     names = {name: name.rpartition(".")[::2] for name in tensors.shard_of if is_wanted(name)}

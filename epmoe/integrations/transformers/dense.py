@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from epmoe import ExpertGroup, Experts, MoE, Router
 from epmoe.errors import check_width
 from epmoe.formats import FLOAT_DTYPES, Expert, Weight
+from epmoe.integrations.transformers import norms
 from epmoe.integrations.transformers.activations import is_gated, is_interleaved, recognize
 
 
@@ -29,11 +30,9 @@ class DenseExperts:
         names = ["gate_up_proj" if self._gated else "up_proj", "down_proj"]
         if getattr(module, "has_bias", False):
             names += [f"{name}_bias" for name in names]
-        if getattr(module, "has_post_expert_norm", False):
-            raise ValueError(f"{kind} normalizes each expert's output; build an epmoe.MoE for it")
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
         for name, tensor in tensors.items():
-            if name not in names or tensor.dtype not in FLOAT_DTYPES:
+            if name not in (*names, norms.WEIGHT) or tensor.dtype not in FLOAT_DTYPES:
                 raise ValueError(
                     f"{kind} holds {name} in {tensor.dtype}, which plain experts do not; "
                     "for a quantized checkpoint, call load"
@@ -50,6 +49,7 @@ class DenseExperts:
         check_width("the hidden size H", self.hidden)
         check_width("the expert width I", self.width)
         self.activation, self.limit = recognize(module, self.width)
+        self._norm = norms.expert_norm(module, self.hidden)
 
     def layer(
         self,
@@ -71,7 +71,9 @@ class DenseExperts:
             limit=self.limit,
             columns=group.local_columns(self.width, family) if group else slice(None),
         )
-        return MoE(experts, total, top_k, group=group, router=router and router.to(experts.device))
+        router = router and router.to(experts.device)
+        norm = self._norm and self._norm.to(experts.device)
+        return MoE(experts, total, top_k, group=group, router=router, expert_norm=norm)
 
     def _expert(self, e: int) -> Expert:
         gate, up = self._split(self._first[e])

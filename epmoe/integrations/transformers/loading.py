@@ -3,11 +3,11 @@
 import math
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from huggingface_hub.utils import tqdm
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -15,13 +15,16 @@ from epmoe import ExpertGroup, MoE
 from epmoe.checkpoints import Checkpoint
 from epmoe.checkpoints.files import CONFIG, Files
 from epmoe.checkpoints.names import LAYER
+from epmoe.checkpoints.routed import LatentLayer
 from epmoe.formats import FLOAT_DTYPES
 from epmoe.integrations.transformers import configs
 from epmoe.integrations.transformers.activations import recognize
 from epmoe.integrations.transformers.backbone import Lazy, backbone
 from epmoe.integrations.transformers.conversion import adapt_methods, block_names, is_block
-from epmoe.integrations.transformers.modules import WholeBlock
-from epmoe.loading import checked_target, load_layer
+from epmoe.integrations.transformers.dense import holds_experts
+from epmoe.integrations.transformers.modules import RoutedExperts, WholeBlock
+from epmoe.integrations.transformers.norms import expert_norm
+from epmoe.loading import checked_target, load_experts, load_layer, progress
 
 
 def load(
@@ -42,22 +45,54 @@ def load(
     checkpoint = Checkpoint(model_id)
     files = checkpoint.files
     skeleton, generation = configs.skeleton(checkpoint), configs.generation_config(files)
-    layers = {_number(name): name for name in block_names(skeleton)}
+    # A block with latent projections stays transformers' own, but for its experts.
+    is_latent = checkpoint.config.is_latent
+    part, is_ours = (".experts", holds_experts) if is_latent else ("", is_block)
+    layers = {_number(name): name + part for name in block_names(skeleton)}
     depth = skeleton.config.get_text_config().num_hidden_layers
     tensors = backbone(checkpoint, layers, depth, target)
     _check_size(skeleton, layers.values(), tensors, files)
-    model = _without_blocks(skeleton, tensors, dtype or skeleton.config.dtype, files).to(target)
-    quiet = group is not None and group.rank > 0
-    for layer, name in tqdm(layers.items(), desc="Loading MoE layers", disable=quiet or None):
-        block = skeleton.get_submodule(name)
-        moe = MoE(**load_layer(checkpoint, layer, family, group, target), group=group)
-        _check_activation(name, block, moe)
-        model.set_submodule(name, WholeBlock(moe, block))
+    model = _without(is_ours, skeleton, tensors, dtype or skeleton.config.dtype, files).to(target)
+    stand_in = _latent_experts if is_latent else _whole_block
+    for layer, name in progress(layers.items(), group, desc="Loading MoE layers"):
+        theirs = skeleton.get_submodule(name)
+        model.set_submodule(name, stand_in(theirs, checkpoint, layer, family, group, target))
     model.generation_config = generation or model.generation_config
     model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     model.name_or_path = model.config.name_or_path = files.name
     adapt_methods(model, group)
     return model.eval().requires_grad_(False)
+
+
+def _whole_block(
+    block: Any,
+    checkpoint: Checkpoint,
+    layer: int,
+    family: str | None,
+    group: ExpertGroup | None,
+    target: torch.device,
+) -> nn.Module:
+    moe = MoE(**load_layer(checkpoint, layer, family, group, target), group=group)
+    _check_activation(layer, block.experts, moe)
+    return WholeBlock(moe, block)
+
+
+def _latent_experts(
+    module: nn.Module,
+    checkpoint: Checkpoint,
+    layer: int,
+    family: str | None,
+    group: ExpertGroup | None,
+    target: torch.device,
+) -> nn.Module:
+    source = LatentLayer(checkpoint, layer)
+    if (norm := expert_norm(module, source.hidden)) is not None:
+        assert source.expert_norm is not None  # the model's naming has one
+        norm = replace(norm, weight=source.expert_norm.to(target, torch.float32))
+    experts = load_experts(source, family or source.family, group, target)
+    moe = MoE(experts, source.num_experts, source.top_k, group=group, expert_norm=norm)
+    _check_activation(layer, module, moe)
+    return RoutedExperts(moe)
 
 
 def _refuse_router_logits(_model: nn.Module, _arguments: object, options: dict[str, Any]) -> None:
@@ -73,13 +108,13 @@ def _number(block: str) -> int:
     return int(prefix[1])
 
 
-def _check_activation(name: str, block: Any, moe: MoE) -> None:
+def _check_activation(layer: int, experts: nn.Module, moe: MoE) -> None:
     """transformers may honour a key of the config that epmoe's reader does not know."""
-    theirs, _ = recognize(block.experts, moe.experts.intermediate)
+    theirs, _ = recognize(experts, moe.experts.intermediate)
     if theirs != (ours := moe.experts.activation.name):
         raise ValueError(
-            f"transformers gives {name} the activation {theirs}, but epmoe reads {ours} from "
-            f"{CONFIG}; load the model and convert it"
+            f"transformers gives layer {layer} the activation {theirs}, but epmoe reads {ours} "
+            f"from {CONFIG}; load the model and convert it"
         )
 
 
@@ -98,14 +133,18 @@ def _check_size(
         )
 
 
-def _without_blocks(
-    skeleton: Any, tensors: dict[str, Lazy], dtype: torch.dtype, files: Files
+def _without(
+    is_ours: Callable[[object], bool],
+    skeleton: Any,
+    tensors: dict[str, Lazy],
+    dtype: torch.dtype,
+    files: Files,
 ) -> Any:
-    """transformers allocates whatever a checkpoint lacks, so the blocks go as they are built."""
+    """transformers allocates whatever a checkpoint lacks, so our modules go as they are built."""
     thread = threading.get_ident()
 
     def leave_out(_parent: nn.Module, _name: str, module: nn.Module) -> Any:
-        return nn.Module() if threading.get_ident() == thread and is_block(module) else None
+        return nn.Module() if threading.get_ident() == thread and is_ours(module) else None
 
     with register_module_module_registration_hook(leave_out):
         model, report = type(skeleton).from_pretrained(

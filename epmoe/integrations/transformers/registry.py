@@ -85,7 +85,7 @@ def _packed(module: nn.Module, top_k: int, family: str, group: ExpertGroup | Non
     """Packs the weights at the first call, and again once they have moved or been overwritten."""
     if torch.compiler.is_compiling() and module in _PACKED:
         return _PACKED[module][1]
-    source = (list(map(_identity, module.parameters(recurse=False))), top_k, family, group)
+    source = (list(map(_identity, module.parameters())), top_k, family, group)
     if module not in _PACKED or _PACKED[module][0] != source:
         _PACKED[module] = source, DenseExperts(module).layer(top_k, family, group, sharded=True)
     return _PACKED[module][1]
