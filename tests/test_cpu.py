@@ -1,4 +1,4 @@
-"""The CPU back end: each instruction set that this machine has, and plain torch."""
+"""The CPU back end: each instruction set, emulated if this machine lacks it, and plain torch."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
+from emulated_avx512 import emulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,7 +46,9 @@ def _without_the_interpreter(monkeypatch):
 
 def _choose(monkeypatch, chosen):
     if chosen is not None and chosen not in SUPPORTED:
-        pytest.skip(f"needs {chosen.name}")
+        if not SUPPORTED:
+            pytest.skip(cpu.describe())
+        chosen = emulated(monkeypatch, chosen)
     monkeypatch.setattr(cpu, "supported", lambda: () if chosen is None else (chosen,))
     assert (cpu.back_end() is plain) == (chosen is None)
 
