@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from itertools import count
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from epmoe.kernels.cpu.packing import Lanes
 
 _WORTH_THREADS = 2**15  # values to read: less is done before the other threads have started
 _SHARED_WORDS = 16  # before a launch's arguments: two counters, on cache lines of their own
-_CONSTANTS = {bool, str, Format, Lanes}
+_CONSTANTS = {NoneType, bool, str, Format, Lanes}
 
 # Symbols are also sought in what this library links to, so these are of torch's OpenMP runtime.
 # With no second pool of threads, none spins on a core that another needs.
@@ -60,8 +61,8 @@ class Kernel:
     """A function that writes code, as one that runs it.
 
     The function gets a `Code`, and then each argument as the code sees it: a tensor as a `Pointer`,
-    an int or a float as a `Value`, and a tuple with its parts changed likewise. None and
-    `_CONSTANTS` stay as they are, and each has a variant of its own, as each dtype has.
+    an int or a float as a `Value`, and a tuple with its parts changed likewise. `_CONSTANTS`
+    stay as they are, and each has a variant of its own, as each dtype has.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -106,11 +107,11 @@ class Kernel:
 def _flatten(arguments: tuple[Any, ...], traits: list[Any], numbers: list[float]) -> None:
     for each in arguments:
         kind = type(each)
-        if kind is int or kind is float:
+        if kind in _CONSTANTS:
+            traits.append(each)
+        elif kind is int or kind is float:
             traits.append(kind)
             numbers.append(each)
-        elif each is None or kind in _CONSTANTS:
-            traits.append(each)
         elif isinstance(each, tuple):
             _flatten(each, traits, numbers)
         else:
