@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
-from emulated_avx512 import emulated
+from emulated_x86 import emulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -145,6 +145,32 @@ def test_every_code_is_decoded_exactly_at_every_scale(native, family, rows):
     for tokens, results in zip(x.split(rows), out.split(rows), strict=True):
         gemm(matrices, plan, Rows(tokens, ones), results, None)
     assert torch.equal(out.T.float(), matrix.narrowed() if narrows else matrix.products())
+
+
+@pytest.mark.parametrize("depth", [16, 96, 176])
+@pytest.mark.parametrize("count", [1, 17])
+def test_the_main_loop_reads_nothing_behind_its_tokens(native, depth, count):
+    from epmoe.kernels.cpu.native.products import products, token_dtype
+
+    generator, packing = torch.Generator().manual_seed(0), Lanes(FORMATS["bf16"])
+    w, x = (torch.randint(-9, 9, (rows, depth), generator=generator) for rows in (64, count))
+    matrix = Matrix(packing.format, w.bfloat16(), None, torch.ones(()))
+    words = Matrices.allocate(packing, (1, 1, 64, depth), CPU).with_expert(0, [matrix]).words
+    tokens = torch.full((count, 256), math.nan, dtype=token_dtype(cpu.supported()[0]))
+    tokens[:, :depth], totals = x, torch.full((count + 1, 64), math.nan)
+    tile = tokens.view(count, 2, 128).transpose(0, 1).contiguous().view(torch.int32), totals
+    products(1, packing, (words, None), tile, count, depth, totals)
+    assert torch.equal(totals[:count], (x @ w.T).float()) and totals[count].isnan().all()
+
+
+@needs_kernels
+@pytest.mark.parametrize("chosen", cpu.INSTRUCTION_SETS, ids=_name)
+def test_the_instructions_that_are_emulated_elsewhere_compile(monkeypatch, chosen):
+    from epmoe.kernels.cpu.native.gemm import _main_loop
+
+    monkeypatch.setattr(cpu, "supported", lambda: (chosen,))
+    addresses = {_main_loop(Lanes(FORMATS[name]), chosen) for name in ("nvfp4", "fp8")}
+    assert len(addresses) == 2 and all(addresses)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

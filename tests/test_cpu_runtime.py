@@ -95,6 +95,17 @@ def test_the_choice_of_kernels(monkeypatch, level, installed, described):
     assert (cpu.back_end() is cpu.plain) == described.startswith("plain")
 
 
+@needs_kernels
+@pytest.mark.parametrize(("granted", "name"), [(True, "AMX"), (False, "AVX-512 BF16")])
+def test_amx_is_used_only_once_linux_has_granted_it(monkeypatch, granted, name):
+    assert isinstance(torch.cpu._init_amx(), bool)
+    features = dict.fromkeys(cpu.INSTRUCTION_SETS[0].features, True)
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: features)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: granted)
+    assert cpu.supported.__wrapped__()[0].name == name
+
+
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "OMP_NUM_THREADS": "1"}
 ALL, HALF, REST = set(range(16)), set(range(8)), set(range(8, 16))
 

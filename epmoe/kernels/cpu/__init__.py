@@ -20,12 +20,15 @@ class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # as LLVM names them
     wide: bool  # has 32 registers of 512 bits, not 16 of 256
     pairs: bool  # multiplies pairs of bf16, not float32
+    amx: bool = False  # does that in matrix registers
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_BF16 = (*_AVX512, "avx512bf16")
 INSTRUCTION_SETS = (
-    InstructionSet("AVX-512 BF16", (*_AVX512, "avx512bf16"), wide=True, pairs=True),
+    InstructionSet("AMX", (*_BF16, "amx-tile", "amx-bf16"), wide=True, pairs=True, amx=True),
+    InstructionSet("AVX-512 BF16", _BF16, wide=True, pairs=True),
     InstructionSet("AVX-512", _AVX512, wide=True, pairs=False),
     InstructionSet("AVX2", _AVX2, wide=False, pairs=False),
 )
@@ -46,7 +49,9 @@ def supported() -> tuple[InstructionSet, ...]:
     has = import_module("llvmlite.binding").get_host_cpu_features()
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     allowed = (each for each in INSTRUCTION_SETS if is_wide or not each.wide)
-    return tuple(each for each in allowed if all(map(has.get, each.features)))
+    present = (each for each in allowed if all(map(has.get, each.features)))
+    # A process must ask Linux for AMX's registers, and a sandbox may refuse them.
+    return tuple(each for each in present if not each.amx or torch.cpu._init_amx())
 
 
 def describe() -> str:

@@ -11,10 +11,11 @@ from epmoe.formats import Format, Rows
 from epmoe.kernels import cpu
 from epmoe.kernels.cpu.native import codec
 from epmoe.kernels.cpu.native.activations import ACTIVATIONS
+from epmoe.kernels.cpu.native.chunk import CHUNK
 from epmoe.kernels.cpu.native.ir import LANES, Code, Pointer, Value, Variable
 from epmoe.kernels.cpu.native.launch import Kernel, jobs, thread_number, threads_for
 from epmoe.kernels.cpu.native.plan import TILE, WIDEST, Plan
-from epmoe.kernels.cpu.native.products import CHUNK, products, token_dtype
+from epmoe.kernels.cpu.native.products import products, token_dtype
 from epmoe.kernels.cpu.native.rows import Strided
 from epmoe.kernels.cpu.packing import Lanes
 from epmoe.kernels.matrices import Matrices

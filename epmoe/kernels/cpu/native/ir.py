@@ -172,6 +172,9 @@ class Pointer:
         text = f"getelementptr {_KINDS[self.dtype]}, ptr {self.name}, {index}"
         return Pointer(self.code, self.code.emit(text, "ptr").name, self.dtype)
 
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
     def view(self, dtype: torch.dtype) -> "Pointer":
         return Pointer(self.code, self.name, dtype)
 
@@ -200,8 +203,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """It cannot fault, so it may lie past the end of a tensor."""
-        self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.code.write(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 3, i32 1)")
+        self.code.perform("prefetch.p0", self, *(self.code.constant([n], "i32") for n in (0, 3, 1)))
 
     @property
     def address(self) -> Value:
@@ -254,6 +256,12 @@ class Code:
         return self.emit(
             f"call {function}({', '.join(map(str, arguments))})", like.kind, like.lanes
         )
+
+    def perform(self, name: str, *arguments: Value | Pointer | int) -> None:
+        """An intrinsic that gives nothing. An int is a byte of the instruction."""
+        given = [str(self.constant([x], "i8") if isinstance(x, int) else x) for x in arguments]
+        self.declare(f"void @llvm.{name}({', '.join(each.split()[0] for each in given)})")
+        self.write(f"call void @llvm.{name}({', '.join(given)})")
 
     def constant(self, numbers: Sequence[float], kind: str) -> Value:
         if len(numbers) == 1:
