@@ -17,6 +17,17 @@ test: $(VENV)/.test-installed
 test-newest-triton: $(VENV)/newest-triton/.installed
 	$(BIN)/pytest -n 2 tests/test_compile.py -k on_the_newest --newest-triton=$(<D) $(ARGS)
 
+# Only what uses the GPU, as three runs side by side: see CUDA_DEVICE_MAX_CONNECTIONS in conftest.py.
+.PHONY: test-gpu gpu_streams gpu_processes gpu_alone
+test-gpu: $(VENV)/.test-installed
+	$(MAKE) --jobs --keep-going gpu_streams gpu_processes gpu_alone
+
+gpu_streams:
+	$(BIN)/pytest -n 3 -m $@ $(ARGS)
+
+gpu_processes gpu_alone:
+	CUDA_DEVICE_MAX_CONNECTIONS=2 $(BIN)/pytest -n 6 -m $@ $(ARGS)
+
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest tests/vllm_plugin $(ARGS)
 

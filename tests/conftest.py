@@ -7,8 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 # Streams that stand for ranks wait for each other, so each needs a hardware queue of its own.
-# An H100 holds only about six processes with this many: for more workers, leave out the tests of
-# streams and set it to 2.
+# An H100 holds only about six processes with this many, so `make test-gpu` gives other tests 2.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 if not torch.cuda.is_available():
@@ -40,6 +39,21 @@ def pytest_configure():
         import interpreted_gluon
 
         interpreted_gluon.install()
+
+
+def pytest_itemcollected(item):
+    """Each test that would use a GPU goes to one of the runs of `make test-gpu`."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_host = "torch" in (given.get("where"), given.get("backend"))
+    wants_device = "device" in item.fixturenames and not is_host
+    if item.get_closest_marker("interpreter"):
+        return
+    if item.module.__name__ == "test_cli":  # its commands find a GPU by themselves
+        item.add_marker("gpu_processes")
+    elif item.get_closest_marker("gpu") or wants_device:
+        has_streams = hasattr(item.module, "StreamWorld") or hasattr(item.module, "ThreadWorld")
+        kind = "processes" if "setup" in given else "streams" if has_streams else "alone"
+        item.add_marker(f"gpu_{kind}")
 
 
 def pytest_runtest_setup(item):

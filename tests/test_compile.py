@@ -13,7 +13,7 @@ from cases import KINDS, Case
 from epmoe.formats import FAMILIES
 
 TESTS = Path(__file__).parent
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one program
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one program
 PRODUCTS = ("mma.sync", "wgmma.mma_async", "tcgen05.mma")
 # Between them, every decoder and every kind of product.
 ON_THE_NEWEST = {
@@ -50,7 +50,7 @@ def matrix_instruction(architecture, loop, kind):
     is_fp8 = FAMILIES[Case(kind).family].tokens.name.startswith("fp8")
     if architecture == 100:
         return f"tcgen05.mma.*kind::{'f8f6f4' if is_fp8 else 'f16'}"
-    operand = "bf16" if not is_fp8 else "f16" if architecture == 80 else "e4m3"
+    operand = "bf16" if not is_fp8 else "f16" if architecture < 89 else "e4m3"
     return rf"{'wgmma.mma_async' if architecture == 90 else 'mma.sync'}.*\.{operand}\.{operand}"
 
 
