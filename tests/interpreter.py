@@ -38,7 +38,7 @@ def quicken():
 
 
 def _remember_types():
-    """Each operation describes its operands' types and shapes anew, which takes most of its time."""
+    """Each operation describes its operands' types and shapes anew: most of its time."""
     describe, wrap, to_numpy = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
     blocks, tensors, dtypes = {}, {}, {}
 
