@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epmoe.comm.balance import TOLERANCE, balance, rank_loads
+from epmoe.comm.balance import TOLERANCE, balance
 
 E, K, SLOTS = 256, 8, [34] * 8  # 16 spare
 IN_ORDER = [[*range(32 * rank, 32 * rank + 32), 32 * rank, 32 * rank + 1] for rank in range(8)]
@@ -149,7 +149,6 @@ def test_plans_are_complete_and_depend_only_on_proportions(problem):
     plan = balance(load, slots)
     assert_complete(plan, len(load), slots)
     assert balance(4 * torch.tensor(load, dtype=torch.float64), tuple(slots)) == plan
-    assert rank_loads(load, plan) == pytest.approx(loads_of(load, plan))
 
 
 @settings(max_examples=100)
@@ -189,9 +188,3 @@ def test_a_repair_is_good_keeps_slots_and_is_final(problem):
 def test_bad_input(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         balance(*arguments)
-
-
-def test_rank_loads():
-    assert rank_loads(torch.tensor([6, 1]), [[0, 0], [], [1, 0]]) == [4, 0, 3]
-    with pytest.raises(ValueError, match="expert 1 is on no rank of placement"):
-        rank_loads([6, 1], [[0]])

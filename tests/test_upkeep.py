@@ -9,9 +9,9 @@ from cases import KINDS, Backend, Case, assert_rows_close, same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import CPU, NCCL, PADDED, PEER, PUTS, run_ranks
+from test_balance import loads_of
 
 import epmoe
-from epmoe.comm.balance import rank_loads
 from epmoe.comm.placement import Placement
 from epmoe.upkeep import _transfers
 
@@ -61,7 +61,7 @@ def _rebalance(setup, rank, size):
         load = layer.expert_load()
         assert load.tolist() == [114, 18, 15, 15, 15, 15]
         layer.rebalance()
-        assert max(rank_loads(load, layer.placement)) <= 105
+        assert max(loads_of(load, layer.placement)) <= 105
         case.verify(batch.through(layer), batch)
         assert layer._connection.load.sum() <= 108  # what this rank has really served
 

@@ -60,13 +60,6 @@ def balance(
     return [_keep_slots(new, old) for new, old in zip(repaired, held, strict=True)]
 
 
-def rank_loads(load: Tensor | Sequence[float], placement: Sequence[Sequence[int]]) -> list[float]:
-    """The routes that each rank gets, if an expert's are divided evenly among its replicas."""
-    routes = _checked_load(load)
-    held = _checked_placement("placement", placement, len(routes))
-    return _Layout(routes, np.array(list(map(len, held))), _flatten(held)).totals.tolist()
-
-
 class _Layout:
     """A placement with the S slots of all ranks end to end. It changes only by swaps."""
 
