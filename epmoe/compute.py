@@ -80,6 +80,8 @@ def _bind(fc1: Matrices, fc2: Matrices, share: Share, first: MainLoop, second: M
 
 
 class Compute:
+    fallback_reason: str | None = None  # why it stands in for another main loop
+
     def __init__(self, family: Family, fc1: Matrices, fc2: Matrices, options: Options) -> None:
         device = fc1.words.device
         self.family, self.options = family, options

@@ -39,9 +39,9 @@ def may_fall_back(compute: Compute) -> bool:
 def fall_back(compute: Compute, where: str) -> Compute:
     options = replace(compute.options, main_loop="portable")
     check_path(portable := Compute(compute.family, compute.fc1, compute.fc2, options))
+    portable.fallback_reason = reason = f"the hopper kernels fail {where}"
     warnings.warn(
-        f"the family {compute.family.name!r} gets the slower portable kernels, since the hopper "
-        f"kernels fail {where}",
+        f"the family {compute.family.name!r} gets the slower portable kernels, since {reason}",
         RuntimeWarning,
         stacklevel=1,
     )

@@ -109,7 +109,8 @@ class MoE(Pipeline):
                 "an input_norm with (eps, gain_center)": before and before[1:],
                 "an expert_norm with (eps, gain_center)": after and after[1:],
             }
-            own = (self.held, experts.token_scale, self._options.dependent, self._has_fallen_back)
+            has_fallen_back = self.fallback_reason is not None
+            own = (self.held, experts.token_scale, self._options.dependent, has_fallen_back)
             offer = LayerOffer(self._shape, num_experts, description, *own)
             self._seat = group.join(offer, experts.device, self)
 

@@ -186,9 +186,10 @@ class Pipeline(torch.nn.Module):
         return out
 
     @property
-    def _has_fallen_back(self) -> bool:
-        is_own = self._compute.options != self._options
-        return is_own or (self.shared is not None and self.shared._has_fallen_back)
+    def fallback_reason(self) -> str | None:
+        """Why it, or its shared expert, has the portable kernels in place of Hopper's."""
+        shared = None if self.shared is None else self.shared.fallback_reason
+        return self._compute.fallback_reason or shared
 
     def fall_back_with(self, rank: int) -> None:
         """So that a token's bits do not depend on the rank that computes it."""

@@ -144,7 +144,8 @@ def test_doctor_says_that_a_family_has_fallen_back_and_why(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_TOKENS", 1)
     for name, size in {"_E": 2, "_K": 1, "_H": 48, "_I": 32}.items():
         monkeypatch.setattr(cli.run, name, size)
-    assert cli.main(["doctor", "--families", "nvfp4_a16"]) == 0
+    with pytest.warns(RuntimeWarning, match="portable kernels"):
+        assert cli.main(["doctor", "--families", "nvfp4_a16"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[2].startswith("ok: nvfp4_a16, portable kernels")
     (row,) = (line for line in lines if line.startswith("nvfp4_a16 "))

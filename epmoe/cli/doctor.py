@@ -2,9 +2,6 @@
 
 import argparse
 import json
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,7 +20,6 @@ from epmoe.selfcheck import RUN_ON, platform
 
 SUMMARY = "Say which kernels and transport this machine gets, and why, and check them."
 _TOKENS = 32  # on each rank
-_FALLBACK = "portable kernels"  # in the warning of a layer that falls back to them
 
 Report = dict[str, Any]
 
@@ -42,12 +38,8 @@ def run(options: argparse.Namespace, device: torch.device) -> int:
         print(_describe(report), end="\n\n", flush=True)
     checks = []
     for family in options.families:
-        with _fallbacks() as reasons:
-            checks.append(check := _check(family, ranks, device))
-        reason = (
-            reasons[0] if reasons else kernels_for(FAMILIES[family], device, checked=True)["reason"]
-        )
-        report["kernels"][family] = {"name": check["kernels"], "reason": reason}
+        checks.append(check := _check(family, ranks, device))
+        report["kernels"][family] = {"name": check["kernels"], "reason": check["kernels_reason"]}
         if speaks:
             print(_verdict(check), flush=True)
     ok = all(check["ok"] for check in checks)
@@ -101,24 +93,6 @@ def _why_the_cpu() -> str:
     return "torch finds no GPU; look at the driver and at CUDA_VISIBLE_DEVICES"
 
 
-@contextmanager
-def _fallbacks() -> Iterator[list[str]]:
-    """Collects why layers fall back. Other warnings are shown as usual."""
-    reasons: list[str] = []
-    show = warnings.showwarning
-
-    def collect(message: Warning | str, *where: Any, **more: Any) -> None:
-        if _FALLBACK in str(message):
-            reasons.append(str(message))
-        else:
-            show(message, *where, **more)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", f".*{_FALLBACK}")
-        warnings.showwarning = collect
-        yield reasons
-
-
 def _check(family: str, ranks: Ranks, device: torch.device) -> Report:
     """A small layer on all ranks, against the reference."""
     with ExpertGroup(ranks, _TOKENS, device=device) as group:
@@ -126,6 +100,8 @@ def _check(family: str, ranks: Ranks, device: torch.device) -> Report:
         tokens = seeded_tokens(ranks.size * _TOKENS, layer.experts.hidden)
         report = measure(layer, tokens.to(device), group)
     found = {key: report[key] for key in ("family", "kernels", "max_row_error", "ok")}
+    usual = kernels_for(FAMILIES[family], device, checked=True)["reason"]
+    found["kernels_reason"] = layer.fallback_reason or usual
     return {**found, "transport": group.transport, "transport_reason": group.reason}
 
 
