@@ -8,7 +8,7 @@ import torch
 
 from epmoe.errors import check_integer, check_number, check_tensor, check_type, in_memory, lookup
 from epmoe.formats import FLOAT_DTYPES
-from epmoe.kernels import routing
+from epmoe.kernels import cpu, routing
 from epmoe.kernels.cpu import routing as cpu_routing
 from epmoe.kernels.launch import is_compiling, uses_triton
 from epmoe.kernels.logits import project
@@ -154,14 +154,13 @@ class Router(torch.nn.Module):
 
     @torch.no_grad()
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        """x [T, H] -> float32 [T, E]. On a GPU a token's bits do not depend on the batch."""
+        """x [T, H] -> float32 [T, E]. Only plain torch's bits depend on the batch."""
         if self.weight is None:
             raise ValueError("the router has no weight; give it one, or pass logits or ids")
         check_tensor("x", x, ("T", "H"), FLOAT_DTYPES)
         self._check_projection(len(self.weight), x.shape[1], x.device)
-        if uses_triton(x):
-            return project(in_memory(x), in_memory(self.weight), self.bias, self.logit_scale)
-        return cpu_routing.project(x, self.weight, self.bias, self.logit_scale)
+        run = project if uses_triton(x) else cpu.back_end().project
+        return run(in_memory(x), in_memory(self.weight), self.bias, self.logit_scale)
 
     @torch.no_grad()
     def select(

@@ -116,6 +116,35 @@ def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_threads(native, threa
         assert same_bits(batch.rows(rows).through(layer), whole[rows]), rows
 
 
+@settings(max_examples=12)
+@given(
+    sides=st.tuples(st.integers(1, 40), st.integers(1, 21), st.integers(1, 300)),
+    dtypes=st.tuples(*[st.sampled_from(FLOAT_DTYPES)] * 3),
+)
+def test_logits_are_right_and_depend_on_no_other_token(either, sides, dtypes):
+    (T, E, H), generator = sides, torch.Generator().manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, generator=generator).to(dtype)
+        for shape, dtype in zip([(T, H), (E, H), (E,)], dtypes, strict=True)
+    )
+    router = epmoe.Router(weight, bias=bias, logit_scale=0.5)
+    got, want = router.logits(x), x.double() @ weight.double().T / 2 + bias
+    assert ((got - want).abs() <= 1e-6 * (x.double().abs() @ weight.double().abs().T + 4)).all()
+    for rows in (slice(T - 1, T), slice(1, None, 2)) if cpu.supported() else ():
+        assert same_bits(router.logits(x[rows]), got[rows])
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
+def test_a_layer_that_routes_by_itself_gives_a_token_the_same_bits_in_any_batch(native, scoring):
+    case, generator = Case("nvfp4_a16", H=272, E=40, K=6), torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, case.H, generator=generator) / 4 for rows in (case.E, 50))
+    layer = case.layer(HOST, router=epmoe.Router(weight, scoring_func=scoring))
+    whole = layer(x)  # in float32, so that the last bit of a routing weight shows
+    assert whole.any(1).all()
+    for size in (1, 7):
+        assert same_bits(torch.cat([layer(part) for part in x.split(size)]), whole)
+
+
 def every_code_at_every_scale(fmt):
     """256 columns, and a row for each scale, with a small one now and then beside it."""
     codes = torch.arange(256).expand(128, 256) % 2**fmt.bits

@@ -1,7 +1,7 @@
 """The back end for CPU tensors: `native` kernels where the CPU has them, and else `plain` torch.
 
-Both packages have the functions `convert`, `run_experts` and `finalize`, and read one layout.
-LLVM is not loaded until a CPU tensor needs one of those.
+Both packages have the functions `project`, `convert`, `run_experts` and `finalize`, and read one
+layout. LLVM is not loaded until a CPU tensor needs one of those.
 """
 
 from functools import cache

@@ -1,4 +1,4 @@
-"""`logits.project` and `routing.select` for CPU tensors, in batched torch operations."""
+"""`routing.select` for CPU tensors, in batched torch operations."""
 
 from collections.abc import Callable
 
@@ -13,14 +13,6 @@ _SCORINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sqrtsoftplus": lambda z: F.softplus(z).sqrt(),
     "identity": lambda z: z,
 }
-
-
-def project(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, scale: float
-) -> torch.Tensor:
-    with torch.autocast("cpu", enabled=False):
-        logits = F.linear(x.float(), weight.float()) * scale
-    return logits if bias is None else logits + bias
 
 
 def _best(merit: torch.Tensor, count: int) -> torch.Tensor:
