@@ -7,8 +7,21 @@ import torch
 from torch import Tensor
 
 from epmoe.checkpoints.validity import check_finite
-from epmoe.errors import check_codes, check_tensor, check_width
-from epmoe.formats import BF16, FLOAT_DTYPES, NVFP4, Family, Format, Matrix, Weight, codec
+from epmoe.errors import check_codes, check_tensor, check_width, in_memory
+from epmoe.formats import (
+    BF16,
+    FLOAT_DTYPES,
+    NVFP4,
+    Family,
+    Format,
+    Matrix,
+    Rows,
+    Staging,
+    Weight,
+    codec,
+)
+from epmoe.kernels import cpu
+from epmoe.kernels.workspace import allocator
 
 _OTHER_FORMAT = "name its format with weight_format=, or give floats to from_dense"
 
@@ -125,13 +138,18 @@ def _quantized(name: str, values: Tensor, fmt: Format) -> Matrix:
         return Matrix(fmt, values.bfloat16(), None, factor)
     if fmt.tensor_scaled:  # without block scales, each row has its own
         factor = codec.tensor_scale(amax if fmt.block else row_amax, fmt)
-    each = [_encoded(values[r].float(), fmt, factor[r] if factor.dim() else factor) for r in runs]
+    each = [_encoded(values[r], fmt, factor[r] if factor.dim() else factor) for r in runs]
     codes, scales = zip(*each, strict=True)
     return Matrix(fmt, _concatenated(codes), _concatenated(scales) if fmt.block else None, factor)
 
 
 def _encoded(values: Tensor, fmt: Format, factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    scales = None
+    if values.is_cpu and fmt.block_rows == 1:  # as tokens, which have a kernel
+        rows = Rows.allocate(len(values), values.shape[1], fmt, allocator(values.device))
+        staging = Staging(None if factor.dim() else float(factor))
+        cpu.back_end().convert(Rows(in_memory(values.contiguous())), rows, fmt, staging)
+        return codec.from_bytes(rows.data, fmt), rows.scales
+    values, scales = values.float(), None
     if fmt.block_rows > 1:
         tiles = codec.tile_amax(values, fmt)
         scales = _for_each_row(codec.block_scales(tiles, fmt, factor), fmt, len(values))
