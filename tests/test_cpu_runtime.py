@@ -19,9 +19,9 @@ IMPORT_CALL_AND_FORK = """
 import os, signal, sys, torch, epmoe
 from cases import Backend, Case
 
+assert "llvmlite" not in sys.modules
 case = Case("nvfp4_a16", H=272, I=144, biased=True)
 layer, batch = case.layer(Backend("cpu", None)), case.batch(99)
-assert "llvmlite" not in sys.modules
 torch.set_num_threads(2)
 want = batch.through(layer)
 case.verify(want, batch)
@@ -36,10 +36,21 @@ for _ in range(2):
 
 
 @needs_kernels
-def test_llvm_loads_at_the_first_call_and_a_fork_can_use_threads():
+def test_importing_loads_no_llvm_and_a_fork_can_use_threads():
     paths = os.pathsep.join(str(path) for path in Path(__file__).parents[:2])
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     subprocess.run([sys.executable, "-c", IMPORT_CALL_AND_FORK], env=environment, check=True)
+
+
+@needs_kernels
+def test_a_kernel_may_be_both_launched_and_called():
+    from epmoe.kernels.cpu.native.launch import Kernel
+
+    inner, out = Kernel(lambda _, out, number: out.store(number)), torch.zeros(1, dtype=torch.int64)
+    inner(1, out, 3)
+    assert out == 3
+    Kernel(lambda code, *given: code.call(*given))(1, inner.address(out, 0), out, 5)
+    assert out == 5
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ class Kernel:
         return self._variant(traits, like, 0).address
 
     def _variant(self, traits: list[Any], arguments: tuple[Any, ...], first: int) -> _Variant:
-        if (key := tuple(traits)) not in self._variants:
+        if (key := (first, *traits)) not in self._variants:
             with _compiling:
                 if key not in self._variants:
                     self._variants[key] = self._compile(traits, arguments, first)
