@@ -21,6 +21,7 @@ from epmoe.formats import (
     codec,
 )
 from epmoe.kernels import cpu
+from epmoe.kernels.launch import uses_triton
 from epmoe.kernels.workspace import allocator
 
 _OTHER_FORMAT = "name its format with weight_format=, or give floats to from_dense"
@@ -144,7 +145,7 @@ def _quantized(name: str, values: Tensor, fmt: Format) -> Matrix:
 
 
 def _encoded(values: Tensor, fmt: Format, factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    if values.is_cpu and fmt.block_rows == 1:  # as tokens, which have a kernel
+    if not uses_triton(values) and fmt.block_rows == 1:  # the CPU has a kernel for such rows
         rows = Rows.allocate(len(values), values.shape[1], fmt, allocator(values.device))
         staging = Staging(None if factor.dim() else float(factor))
         cpu.back_end().convert(Rows(in_memory(values.contiguous())), rows, fmt, staging)

@@ -267,6 +267,17 @@ def test_rows_get_the_bytes_and_the_values_of_plain_torch(native, name, seed, bl
         assert got.tolist() == want.tolist()
 
 
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a8", "fp8", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_weights_get_the_values_that_a_gpus_steps_give(either, monkeypatch, family, dtype):
+    square = awkward_rows(0, 48)[:22].repeat(3, 1)[:48].to(dtype)
+    dense = torch.stack([square, square.clamp(-9, 9), square * 0]).mT.contiguous().mT
+    got = epmoe.Experts.from_dense(dense, dense, dense.mT, family).dequantize()
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    want = epmoe.Experts.from_dense(dense, dense, dense.mT, family).dequantize()
+    assert all(map(torch.equal, got, want)) and all(each.any() for each in got)
+
+
 @needs_kernels
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.sampled_from(FLOAT_DTYPES), st.booleans())

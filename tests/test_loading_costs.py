@@ -77,8 +77,9 @@ def test_the_size_of_the_pieces_changes_no_bit(device, monkeypatch, family):
     torch.testing.assert_close(packed(), whole, rtol=0, atol=0)
 
 
-def test_packing_an_expert_takes_few_launches():
+def test_packing_an_expert_takes_few_launches(monkeypatch):
     """At 10 microseconds each, 128 experts then take a quarter of a second."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # so that it takes the steps of a GPU
     calls = Counter()
 
     class Counting(TorchDispatchMode):
