@@ -4,15 +4,18 @@ Each check is a function of a site and a family. A GPU and the CPU back end take
 interpreter gives each check one family, in turn.
 """
 
+import json
 import math
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from cases import KINDS, Backend, Batch, Case, columns, same_bits
 from probes import EXACT, Probe, Site
 from processes import CPU, NCCL, PADDED, PEER, PUTS, run_ranks
+from safetensors.torch import save_file
 from streams import ThreadWorld
 
 import epmoe
@@ -232,6 +235,60 @@ def test_on_other_numbers_of_ranks(size, monkeypatch):
     ]
     world, host = ThreadWorld(size, 3, "collective"), Backend(torch.device("cpu"), None)
     world.together(lambda rank: run(Site(host, world.groups[rank]), checks, KINDS))
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf, 1.0])
+def test_a_row_of_equal_logits_gets_the_first_experts_and_changes_no_other_row(where, value):
+    logits = torch.randn(3, 256, generator=torch.Generator().manual_seed(0)).to(where)
+    usual = epmoe.Router().select(logits, 8)
+    logits[1] = value
+    weights, ids = epmoe.Router().select(logits, 8)
+    assert ids[1].tolist() == list(range(8))
+    assert all(same_bits(a[::2], b[::2]) for a, b in zip((weights, ids), usual, strict=True))
+
+
+@pytest.mark.parametrize("declared", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("family", ["nvfp4", "nvfp4_a16", "bf16"])
+def test_a_checkpoints_global_scales_in_either_convention(tmp_path, where, declared, family):
+    block, probe = "model.layers.0.block_sparse_moe", Probe("calibrated", H=128, I=128)
+    tensors = {f"{block}.gate.weight": torch.zeros(8, 128)}
+    of_tokens, of_middle = map(torch.tensor, probe.input_scales)
+    each = zip(
+        ("w1", "w3", "w2"), probe.usual_weights(), (of_tokens, of_tokens, of_middle), strict=True
+    )
+    for (name, weight, inputs), e in product(each, range(8)):
+        data, factor = weight.data[e], weight.global_scale[e]
+        stored = {"weight": data, "weight_scale_2": factor, "input_scale": inputs}
+        if declared == "compressed-tensors":
+            stored = {
+                "weight_global_scale": 1 / factor[None],
+                "input_global_scale": 1 / inputs[None],
+            }
+            stored["weight_packed"] = data
+        stored["weight_scale"] = weight.scale[e]
+        tensors |= {f"{block}.experts.{e}.{name}.{key}": t.clone() for key, t in stored.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = {"model_type": "mixtral", "quantization_config": {"quant_method": declared}, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layer = epmoe.MoE.from_pretrained(tmp_path, 0, family, device=where, plan=16)
+    assert probe.answer(layer) == [1.5, 7.5]
+
+
+def _at_and_past_capacity(setup, rank, size):
+    probe = Probe("nvfp4")
+    with setup.group(max_tokens=128) as group:
+        layer = Site(setup.backend, group).layer(probe)
+        assert probe.answer(layer, [1] * 128, [(0, 3)] * 128) == [1.5] * 128
+        tokens = 128 + rank
+        with pytest.raises(ValueError if rank else epmoe.GroupError, match=r"129 tokens.* is 128"):
+            assert all(map(math.isnan, probe.answer(layer, [1] * tokens, [(0, 3)] * tokens)))
+            layer.check()
+
+
+@pytest.mark.parametrize("setup", [CPU, PADDED, PEER[1]])
+def test_a_full_batch_is_served_and_one_more_token_ends_every_rank(setup):
+    run_ranks(2, setup, _at_and_past_capacity)
 
 
 def _many_steps(setup, rank, size):
