@@ -12,7 +12,7 @@ from epmoe.kernels.blackwell import Blackwell
 from epmoe.kernels.cpu.packing import Lanes
 from epmoe.kernels.inbox import Inbox
 from epmoe.kernels.launch import is_compiling, is_interpreting, processors, uses_triton
-from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share
+from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share, hopper_obstacle
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.packing import Packing
 from epmoe.kernels.portable import Portable
@@ -32,7 +32,7 @@ def _import_hopper() -> type[MainLoop]:
 
             @classmethod
             def obstacle(cls, capability: tuple[int, int], family: Family) -> str | None:
-                return None if capability[0] == 9 else "that is no Hopper GPU"
+                return hopper_obstacle(capability)
 
         return Absent
     return Hopper

@@ -23,6 +23,11 @@ class Share(NamedTuple):
     partial: bool  # there are more, which a second program for each SM would spread onto
 
 
+def hopper_obstacle(capability: tuple[int, int]) -> str | None:
+    """It stands here so that it is known even where Hopper's kernels cannot be imported."""
+    return None if capability[0] == 9 else "that is no Hopper GPU"
+
+
 class MainLoop(ABC):
     """A kernel at one tile shape. No choice among these changes a bit of the result."""
 

@@ -13,7 +13,7 @@ from epmoe.kernels import ptx
 from epmoe.kernels.hopper import loader, multiplier, ring, tilings
 from epmoe.kernels.hopper.tilings import Tiling
 from epmoe.kernels.launch import Kernel, as_constants
-from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share
+from epmoe.kernels.main_loop import BoundGemm, MainLoop, Share, hopper_obstacle
 from epmoe.kernels.matrices import Matrices
 from epmoe.kernels.packing import SIDE, Packing
 from epmoe.kernels.problem import Problem
@@ -86,7 +86,7 @@ class Hopper(MainLoop):
 
     @classmethod
     def obstacle(cls, capability: tuple[int, int], family: Family) -> str | None:
-        return None if capability[0] == 9 else "that is no Hopper GPU"
+        return hopper_obstacle(capability)
 
     @classmethod
     def every(cls, packing: Packing, share: Share) -> list[MainLoop]:
