@@ -101,3 +101,17 @@ def test_a_norm_with_its_gain_last_is_refused():
     block.experts.post_expert_norm = block.pre_expert_norm
     with refused("normalizes each expert's output"):
         convert(model)
+
+
+def test_a_norm_that_the_experts_do_not_declare_is_refused():
+    """As Ergo's in transformers 5.25, which its own forward applies."""
+    moe_block(model := tiny_models.build("muse_spark")).experts.has_post_expert_norm = False
+    with refused("normalizes each expert's output"):
+        convert(model)
+
+
+def test_experts_that_call_their_norm_directly(monkeypatch):
+    """As before transformers 5.26."""
+    want = logits(model := tiny_models.build("muse_spark"))
+    monkeypatch.delattr(type(moe_block(model).experts), "_apply_post_expert_norm", raising=False)
+    assert_close(logits(convert(model, "bf16")), want)

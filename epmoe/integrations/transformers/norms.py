@@ -14,11 +14,13 @@ _MAGNITUDES = (1e-6, 1e-4, 1e-2, 1.0, 1e2)  # of rows: the small ones show the e
 @torch.no_grad()
 def expert_norm(module: Any, hidden: int) -> RMSNorm | None:
     """On the module's own weight, whose values it does not need. None if there is no norm."""
-    if not getattr(module, "has_post_expert_norm", False):
-        return None
+    is_declared = getattr(module, "has_post_expert_norm", False)
     norm: Any = getattr(module, "post_expert_norm", None)
+    if norm is None and not is_declared:
+        return None
     weight, eps = getattr(norm, "weight", None), getattr(norm, "eps", None)
-    if weight is not None and weight.shape == (hidden,) and isinstance(eps, float):
+    # Only the module's own forward knows where an undeclared norm applies.
+    if is_declared and weight is not None and weight.shape == (hidden,) and isinstance(eps, float):
         generator = torch.Generator().manual_seed(0)
         gain, *rows = (
             size * torch.randn(hidden, generator=generator, dtype=torch.float32, device="cpu")
@@ -28,7 +30,10 @@ def expert_norm(module: Any, hidden: int) -> RMSNorm | None:
         twin, norm, y = copy(module), copy(norm), torch.stack(rows)
         norm._parameters = {"weight": gain}
         twin._modules = {"post_expert_norm": norm.forward}
-        got = twin._apply_post_expert_norm(y.clone(), y.new_zeros(len(y), dtype=torch.int64))
+        if hasattr(twin, "_apply_post_expert_norm"):
+            got = twin._apply_post_expert_norm(y.clone(), y.new_zeros(len(y), dtype=torch.int64))
+        else:  # before transformers 5.26
+            got = norm.forward(y.clone())
         for center in (0.0, 1.0):
             if reference.row_errors(got, reference.expert_norm(y, gain, eps, center)).max() < 1e-5:
                 return RMSNorm(weight.detach(), eps, center)
