@@ -115,3 +115,12 @@ def test_experts_that_call_their_norm_directly(monkeypatch):
     want = logits(model := tiny_models.build("muse_spark"))
     monkeypatch.delattr(type(moe_block(model).experts), "_apply_post_expert_norm", raising=False)
     assert_close(logits(convert(model, "bf16")), want)
+
+
+@pytest.mark.parametrize("kind", LATENT)
+def test_nan_beside_the_experts_is_named(tmp_path, kind):
+    model = tiny_models.build(kind, **LATENT[kind])
+    moe_block(model).gate.e_score_correction_bias[2] = torch.nan  # the logits would stay finite
+    model.save_pretrained(tmp_path)
+    with refused(f"layers.{LAYER}.", "gate.e_score_correction_bias", "nan"):
+        load(tmp_path, device="cpu")

@@ -16,6 +16,7 @@ from epmoe.checkpoints import Checkpoint
 from epmoe.checkpoints.files import CONFIG, Files
 from epmoe.checkpoints.names import LAYER
 from epmoe.checkpoints.routed import LatentLayer
+from epmoe.checkpoints.validity import check_finite
 from epmoe.formats import FLOAT_DTYPES
 from epmoe.integrations.transformers import configs
 from epmoe.integrations.transformers.activations import recognize
@@ -53,6 +54,9 @@ def load(
     tensors = backbone(checkpoint, layers, depth, target)
     _check_size(skeleton, layers.values(), tensors, files)
     model = _without(is_ours, skeleton, tensors, dtype or skeleton.config.dtype, files).to(target)
+    for block in block_names(skeleton):  # what transformers has read of it, if anything
+        for name, tensor in model.get_submodule(block).state_dict(prefix=f"{block}.").items():
+            check_finite(name, tensor)
     stand_in = _latent_experts if is_latent else _whole_block
     for layer, name in progress(layers.items(), group, desc="Loading MoE layers"):
         theirs = skeleton.get_submodule(name)
