@@ -145,7 +145,8 @@ def _quantized(name: str, values: Tensor, fmt: Format) -> Matrix:
 
 
 def _encoded(values: Tensor, fmt: Format, factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    if not uses_triton(values) and fmt.block_rows == 1:  # the CPU has a kernel for such rows
+    # The CPU has a kernel for such rows. A checkpoint may also hold float64.
+    if not uses_triton(values) and fmt.block_rows == 1 and values.dtype in FLOAT_DTYPES:
         rows = Rows.allocate(len(values), values.shape[1], fmt, allocator(values.device))
         staging = Staging(None if factor.dim() else float(factor))
         cpu.back_end().convert(Rows(in_memory(values.contiguous())), rows, fmt, staging)

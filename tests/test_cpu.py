@@ -18,6 +18,7 @@ from epmoe.formats import (
     FAMILIES,
     FLOAT_DTYPES,
     FORMATS,
+    Expert,
     Matrix,
     Norm,
     Rows,
@@ -276,6 +277,15 @@ def test_weights_get_the_values_that_a_gpus_steps_give(either, monkeypatch, fami
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     want = epmoe.Experts.from_dense(dense, dense, dense.mT, family).dequantize()
     assert all(map(torch.equal, got, want)) and all(each.any() for each in got)
+
+
+@pytest.mark.parametrize("family", ["nvfp4", "fp8", "mxfp4"])
+def test_a_checkpoints_float64_weights_are_quantized_as_float32(family):
+    dense = torch.randn(1, 32, 32)
+    expert = Expert(*[epmoe.Weight(dense[0].double())] * 3, None, "bf16")
+    got = epmoe.Experts.from_each([expert], (1, 32, 32), family, CPU).dequantize()
+    want = epmoe.Experts.from_dense(dense, dense, dense, family).dequantize()
+    assert all(map(torch.equal, got, want))
 
 
 @needs_kernels
