@@ -159,8 +159,9 @@ class Router(torch.nn.Module):
             raise ValueError("the router has no weight; give it one, or pass logits or ids")
         check_tensor("x", x, ("T", "H"), FLOAT_DTYPES)
         self._check_projection(len(self.weight), x.shape[1], x.device)
-        run = project if uses_triton(x) else cpu.back_end().project
-        return run(in_memory(x), in_memory(self.weight), self.bias, self.logit_scale)
+        if uses_triton(x):
+            return project(in_memory(x), in_memory(self.weight), self.bias, self.logit_scale)
+        return cpu.back_end().project(x, self.weight, self.bias, self.logit_scale)
 
     @torch.no_grad()
     def select(

@@ -135,6 +135,17 @@ def test_logits_are_right_and_depend_on_no_other_token(either, sides, dtypes):
         assert same_bits(router.logits(x[rows]), got[rows])
 
 
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize(
+    "view", [lambda t: torch._neg_view(-t), lambda t: torch.stack([t, t + 1], -1)[..., 0]]
+)
+def test_logits_read_a_view_that_was_not_assigned_as_an_attribute(either, name, view):
+    x, router = torch.randn(3, 32), epmoe.Router(torch.randn(5, 32), bias=torch.randn(5))
+    want = router.logits(x)
+    router._buffers[name] = view(getattr(router, name))  # as torch.func.functional_call does
+    assert torch.allclose(router.logits(x), want, atol=1e-5)
+
+
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
 def test_a_layer_that_routes_by_itself_gives_a_token_the_same_bits_in_any_batch(native, scoring):
     case, generator = Case("nvfp4_a16", H=272, E=40, K=6), torch.Generator().manual_seed(0)
@@ -368,3 +379,11 @@ def test_torch_compile_traces_plain_torch_where_there_is_no_custom_op(monkeypatc
     want = epmoe.finalize(rows, weights, index)
     monkeypatch.setattr(cpu, "_native", None)
     assert torch.equal(torch.compile(epmoe.finalize, backend="eager")(rows, weights, index), want)
+
+
+def test_a_routers_logits_can_be_exported():
+    class Gate(epmoe.Router):
+        forward = epmoe.Router.logits
+
+    gate, (example, x) = Gate(torch.randn(5, 32), bias=torch.randn(5)), torch.randn(2, 3, 32)
+    assert torch.allclose(torch.export.export(gate, (example,)).module()(x), gate(x), atol=1e-5)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from epmoe.errors import in_memory
 from epmoe.kernels.cpu.native import codec
 from epmoe.kernels.cpu.native.ir import LANES, Code, Pointer, Value, Variable
 from epmoe.kernels.cpu.native.launch import Kernel, jobs, threads_for
@@ -51,5 +52,6 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Ten
     out = x.new_empty(tokens, experts, dtype=torch.float32)
     threads = threads_for(tokens * experts * hidden // LANES)
     sizes = tokens, experts, hidden, threads
-    _project(threads, x.contiguous(), weight.contiguous(), (bias, float(scale), out), sizes)
+    *factors, bias = (t if t is None else in_memory(t.contiguous()) for t in (x, weight, bias))
+    _project(threads, *factors, (bias, float(scale), out), sizes)
     return out
