@@ -126,7 +126,7 @@ def emulated(monkeypatch, wanted):
     def perform(code, name, *arguments, original=Code.perform):
         if name == "x86.ldtilecfg":
             code.amx = _Amx(code)
-        if not name.startswith("x86."):
+        if not name.startswith("x86.") or name.startswith("x86.sse."):
             return original(code, name, *arguments)
         getattr(code.amx, name.removeprefix("x86."))(*arguments)
 

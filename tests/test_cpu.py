@@ -117,6 +117,21 @@ def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_threads(native, threa
         assert same_bits(batch.rows(rows).through(layer), whole[rows]), rows
 
 
+@pytest.mark.parametrize("kind", ["nvfp4_a16", "mxfp4"])
+def test_flushing_subnormals_changes_no_bit_and_stays_switched_on(native, threads, kind):
+    case = Case(kind)
+    layer, batch = case.layer(HOST), case.batch(9)
+    batch.x.mul_(1e-18)  # some of FC2's products are subnormal
+    want = batch.through(layer)
+    threads(1)  # torch sets the mode for this thread alone, but a new one would inherit it
+    try:
+        assert torch.set_flush_denormal(True)
+        got, flushed = batch.through(layer), torch.tensor(1e-30) * 1e-10
+    finally:
+        torch.set_flush_denormal(False)
+    assert same_bits(got, want) and want.any(1).all() and flushed == 0
+
+
 @settings(max_examples=12)
 @given(
     sides=st.tuples(st.integers(1, 40), st.integers(1, 21), st.integers(1, 300)),

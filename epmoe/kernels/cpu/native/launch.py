@@ -5,6 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from types import NoneType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from epmoe.kernels.cpu.packing import Lanes
 
 _WORTH_THREADS = 2**15  # values to read: less is done before the other threads have started
 _SHARED_WORDS = 16  # before a launch's arguments: two counters, on cache lines of their own
+_DEFAULT_MODE = 0x1F80  # of MXCSR: round to nearest, keep subnormals, raise nothing
 _CONSTANTS = {NoneType, bool, str, Format, Lanes}
 
 # Symbols are also sought in what this library links to, so these are of torch's OpenMP runtime.
@@ -96,12 +98,24 @@ class Kernel:
 
     def _compile(self, traits: list[Any], arguments: tuple[Any, ...], first: int) -> _Variant:
         code = Code(cpu.supported()[0])
-        self._function(code, *_received(code, arguments, count(first)))
+        with _default_mode(code) if first else nullcontext():  # else its caller has set it
+            self._function(code, *_received(code, arguments, count(first)))
         address = compiler.load(code)
         numbers = (each for each in traits if each in (int, float) or type(each) is torch.dtype)
         fields = "".join("f4x" if each is float else "q" for each in numbers)
         run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         return _Variant(address, run, struct.Struct(f"{8 * first}x{fields}"))
+
+
+@contextmanager
+def _default_mode(code: Code) -> Iterator[None]:
+    """`torch.set_flush_denormal` reaches only some threads, and any thread may take any job."""
+    modes = code.array(2, torch.int32)
+    modes.store(_DEFAULT_MODE)
+    code.perform("x86.sse.stmxcsr", modes + 1)
+    code.perform("x86.sse.ldmxcsr", modes)
+    yield
+    code.perform("x86.sse.ldmxcsr", modes + 1)
 
 
 def _flatten(arguments: tuple[Any, ...], traits: list[Any], numbers: list[float]) -> None:
