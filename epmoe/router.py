@@ -211,6 +211,12 @@ class Router(torch.nn.Module):
     def _check_buffer(self, name: str, shape: tuple[int, ...], device: torch.device | None) -> None:
         if (tensor := self._buffers[name]) is not None:
             check_tensor(f"the router's {name}", tensor, shape, FLOAT_DTYPES, device)
+            # `functional_call` and `.data` pass by `__setattr__`, and a tape could repeat no copy.
+            if uses_triton(tensor) and (tensor.is_neg() or not tensor.is_contiguous()):
+                raise ValueError(
+                    f"the router's {name} is a strided or negated view; assign it to "
+                    f"router.{name}, or pass a contiguous copy"
+                )
 
     def _check_projection(self, experts: int, hidden: int, device: torch.device | None) -> None:
         self._check_buffer("weight", (experts, hidden), device)

@@ -217,3 +217,13 @@ def test_a_routers_weight_may_be_replaced_by_any_view(where, form):
     loaded.load_state_dict({"weight": form(weight)}, assign=True)
     for each in (assigned, loaded):
         assert same_bits(each.logits(x), epmoe.Router(weight).logits(x))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "e_score_correction_bias"])
+@pytest.mark.parametrize("form", [negated, lambda t: torch.stack([t, t], -1)[..., 0]])
+def test_a_view_that_is_slipped_into_a_router_is_refused(device, name, form):
+    bias = drawn(device, E)
+    router = epmoe.Router(drawn(device, E, H), bias=bias, e_score_correction_bias=bias)
+    router.register_buffer(name, form(getattr(router, name)))
+    with pytest.raises(ValueError, match=f"router's {name} is a strided or negated view"):
+        router.select(router.logits(drawn(device, T, H)), K)
