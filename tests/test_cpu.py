@@ -10,6 +10,7 @@ from cases import KINDS, Backend, Batch, Case, assert_rows_close, same_bits
 from emulated_x86 import emulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import epmoe
 from epmoe import reference
@@ -402,3 +403,9 @@ def test_a_routers_logits_can_be_exported():
 
     gate, (example, x) = Gate(torch.randn(5, 32), bias=torch.randn(5)), torch.randn(2, 3, 32)
     assert torch.allclose(torch.export.export(gate, (example,)).module()(x), gate(x), atol=1e-5)
+
+
+def test_make_fx_sees_a_routers_product():
+    router, x = epmoe.Router(torch.arange(48.0).view(3, 16)), torch.eye(16)
+    traced = make_fx(lambda x: router.logits(x))(0 * x)
+    assert torch.equal(traced(x), router.weight.T)

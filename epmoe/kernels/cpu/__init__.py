@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from epmoe.kernels.cpu import plain
 
@@ -61,8 +62,9 @@ def describe() -> str:
 
 
 def back_end() -> ModuleType:
-    """What `torch.compile` traces has no memory for a kernel to read."""
-    return plain if torch.compiler.is_compiling() or not supported() else _native()
+    """What `torch.compile` traces has no memory for a kernel, and `make_fx` would not see one."""
+    is_traced = torch.compiler.is_compiling() or get_proxy_mode() is not None
+    return plain if is_traced or not supported() else _native()
 
 
 @cache
