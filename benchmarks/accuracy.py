@@ -9,8 +9,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from epmoe.cli.timing import machine
 from epmoe.formats import FAMILIES
 from epmoe.integrations.transformers import load
+from epmoe.kernels.launch import resolve_device
 
 
 def main() -> None:
@@ -31,9 +33,13 @@ def main() -> None:
         parser.error(f"{options.text} has {len(ids)} tokens; pass more text or a smaller --context")
     windows = ids.unfold(0, options.context + 1, options.context)[: options.windows]
 
-    rows, baseline = [], []
+    device, baseline = resolve_device(options.device), []
+    print(f"{options.model}, {len(windows)} x {options.context} tokens of {options.text.name}")
+    print(f"{machine(device)}, transformers {transformers.__version__}\n")
+    print("| family | perplexity | KL from bf16 |", "|---|--:|--:|", sep="\n", flush=True)
     for family in dict.fromkeys(["bf16", *options.families]):
-        model = load(options.model, family, device=options.device)
+        # Only the experts round. On some CPUs, torch is also far slower in bf16.
+        model = load(options.model, family, device=device, dtype=torch.float32)
         scores = []
         for number, window in enumerate(windows.to(model.device)):
             logits = _logits(model, window[:-1])
@@ -41,13 +47,9 @@ def main() -> None:
                 baseline.append(logits.cpu())
             scores.append(_scores(logits, baseline[number].to(logits.device), window[1:]))
         loss, divergence = torch.stack(scores).mean(0)
-        rows.append(f"| `{family}` | {loss.exp():.3f} | {divergence:.4f} |")
-        device = torch.cuda.get_device_name(model.device) if logits.is_cuda else "CPU"
+        print(f"| `{family}` | {loss.exp():.3f} | {divergence:.4f} |", flush=True)
         del model
         gc.collect()
-    print(f"{options.model}, {len(windows)} x {options.context} tokens of {options.text.name}")
-    print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| family | perplexity | KL from bf16 |", "|---|--:|--:|", *rows, sep="\n")
 
 
 @torch.no_grad()
