@@ -20,11 +20,12 @@ from read_back import (
     route,
     tokens,
 )
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_models import EXPERTS, HIDDEN, KINDS, LAYER, edit_json, edit_tensors
 
 from epmoe.checkpoints import files, open_layer
 from epmoe.checkpoints.models import ALIASES, MODELS, PLAIN
+from epmoe.checkpoints.shard import Shard
 
 
 @pytest.mark.parametrize("published_names", [True, False])
@@ -336,3 +337,11 @@ def test_any_config_gives_a_result_or_a_clear_error(tmp_path, kind):
             assert (chosen.sum(-1) == layer.top_k).all()
 
     check()
+
+
+@pytest.mark.parametrize(("lost", "name"), [(1, "c"), (40, "c"), (41, "b"), (120, "a")])
+def test_a_truncated_file_is_refused_with_the_first_tensor_that_it_cuts(tmp_path, lost, name):
+    save_file({each: torch.ones(10) for each in "abc"}, path := tmp_path / "model.safetensors")
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(ValueError, match=f"model.safetensors is truncated: it ends before {name} "):
+        Shard(path)

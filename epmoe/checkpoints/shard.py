@@ -3,13 +3,16 @@
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 Shape = tuple[int, ...]
 
+_LARGEST_HEADER = 10**8  # bytes, as in safetensors
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -36,13 +39,13 @@ class Shard:
         try:
             # It checks the whole header: that shapes fit offsets, and offsets the file.
             with safe_open(path, framework="numpy"), path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                header = _header(file)
                 self._start, self._version = file.tell(), _version(file.fileno())
         except (OSError, SafetensorError) as error:
-            raise ValueError(
-                f"{path} is truncated or is not a safetensors file ({error}); download it again"
-            ) from error
-        header.pop("__metadata__", None)
+            fault = f"is truncated or is not a safetensors file ({error})"
+            if (name := _first_cut(path)) is not None:
+                fault = f"is truncated: it ends before {name} does"
+            raise ValueError(f"{path} {fault}; download it again") from error
         self.entries: dict[str, tuple[str, Shape, int]] = {  # type, shape and offset
             name: (entry["dtype"], tuple(entry["shape"]), entry["data_offsets"][0])
             for name, entry in header.items()
@@ -75,6 +78,22 @@ class Shard:
         except OSError as error:
             raise ValueError(f"cannot read {name} from {self._path}: {error}") from error
         return tensor
+
+
+def _header(file: BinaryIO) -> dict[str, Any]:
+    size = int.from_bytes(file.read(8), "little")
+    header: dict[str, Any] = json.loads(file.read(min(size, _LARGEST_HEADER)))
+    header.pop("__metadata__", None)
+    return header
+
+
+def _first_cut(path: Path) -> str | None:
+    """The first tensor that a refused file does not hold whole, if its header can tell."""
+    with suppress(Exception), path.open("rb") as file:  # that header may hold anything
+        ends = {name: entry["data_offsets"][1] for name, entry in _header(file).items()}
+        held = path.stat().st_size - file.tell()
+        return min((end, name) for name, end in ends.items() if end > held)[1]
+    return None
 
 
 def _version(descriptor: int) -> tuple[int, int]:
