@@ -260,6 +260,13 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, name, tensor, message):
         load(tmp_path, device="cpu")
 
 
+def test_load_names_the_key_of_an_unknown_activation(tmp_path):
+    tiny_models.save("mixtral", tmp_path)
+    tiny_models.edit_json(tmp_path / "config.json", hidden_act="SILU")
+    with pytest.raises(ValueError, match=r"hidden_act.*SILU.*silu"):
+        load(tmp_path, device="cpu")
+
+
 def test_load_keeps_the_generation_config_and_skips_the_draft_layer(tmp_path):
     model = tiny_models.build("mixtral")
     model.generation_config.eos_token_id = [2, 17]
