@@ -343,5 +343,5 @@ def test_any_config_gives_a_result_or_a_clear_error(tmp_path, kind):
 def test_a_truncated_file_is_refused_with_the_first_tensor_that_it_cuts(tmp_path, lost, name):
     save_file({each: torch.ones(10) for each in "abc"}, path := tmp_path / "model.safetensors")
     path.write_bytes(path.read_bytes()[:-lost])
-    with pytest.raises(ValueError, match=f"model.safetensors is truncated: it ends before {name} "):
+    with refused(f"model.safetensors is truncated: it ends before {name} "):
         Shard(path)

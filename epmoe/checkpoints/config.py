@@ -64,12 +64,13 @@ class Config:
             return 0
         return self._integer(key, least=0) * (self.intermediate if key == "n_shared_experts" else 1)
 
-    def activation(self, layer: int, gated: bool, shared: bool) -> tuple[str, float | None]:
+    def activation(self, layer: int, shared: bool) -> tuple[str, float | None]:
         """The activation of the layer's routed or shared experts, and its limit."""
         limit = self._limit("swiglu_limits_shared" if shared else "swiglu_limits", layer)
         if limit is not None:
             return self.model.limited_activation, limit
-        known = _GATED if gated else _UNGATED
+        is_gated = all(naming.experts.gate is not None for naming in self.model.namings)
+        known = _GATED if is_gated else _UNGATED
         return known[self._choice("hidden_act", known)], None
 
     def routing(self) -> dict[str, Any]:

@@ -33,8 +33,7 @@ class CheckpointLayer(RoutedLayer):
             )
         super().__init__(checkpoint, layer)
         config, naming, block = self._config, self._naming, self._block
-        gated = naming.experts.gate is not None
-        self.shared_activation, self.shared_limit = config.activation(layer, gated, shared=True)
+        self.shared_activation, self.shared_limit = config.activation(layer, shared=True)
         self.weight_on_input = config.model.weight_on_input
         self.router: dict[str, Any] = config.routing()
 

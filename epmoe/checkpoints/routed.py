@@ -35,8 +35,7 @@ class RoutedLayer:
         self.top_k = config.top_k
         self.hidden = config.hidden
         self.intermediate = config.intermediate
-        gated = layout.gate is not None
-        self.activation, self.limit = config.activation(layer, gated, shared=False)
+        self.activation, self.limit = config.activation(layer, shared=False)
         self._routed = self._stored(self._oriented(layout), self.num_experts, self.intermediate)
         self.weight_format = self._routed.format.name
         self.family = self._routed.family

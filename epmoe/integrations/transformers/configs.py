@@ -23,8 +23,7 @@ def skeleton(checkpoint: Checkpoint) -> Any:
     numbers = [int(prefix[1]) for prefix in map(LAYER.match, checkpoint.tensors.shard_of) if prefix]
     checkpoint.config.check_depth(max(numbers, default=-1) + 1)
     # Our reader names the key of an unknown activation; transformers would not.
-    is_gated = checkpoint.config.model.namings[0].experts.gate is not None
-    checkpoint.config.activation(0, is_gated, shared=False)
+    checkpoint.config.activation(0, shared=False)
     with _reading(files, CONFIG, files.path(CONFIG).parent) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for each in (config, config.get_text_config()):
